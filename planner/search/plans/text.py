@@ -12,6 +12,11 @@ from tileproof.targets.target import Target
 
 _WIDTH = 100
 _INDENT = 13
+_MAIN = (
+    "tile_m", "tile_n", "tile_k", "tile_q", "tile_kv", "stages", "warps",
+    "instruction", "qk_instruction", "pv_instruction",
+)  # fmt: skip
+_MAIN_ABOVE_ONE = ("cluster_m", "cluster_n", "split_k", "tile_heads", "split_kv")
 _CONFIRMED = {
     "evaluated": "figures evaluated from the schedule; not compiled or run",
     "solved": "solved, and Z3 agrees that every rule holds; not compiled or run",
@@ -22,8 +27,13 @@ _CONFIRMED = {
 def describe(plan: Planned) -> Iterator[str]:
     """The lines under the headline."""
     used = plan.resources
-    fields = [f"{name}={value}" for name, value in plan.schedule.items() if value != "auto"]
-    yield from _row("schedule", fields, "")
+    fields = {name: f"{name}={value}" for name, value in plan.schedule.items() if value != "auto"}
+    yield from _row("schedule", [fields.pop(name) for name in _main_fields(plan) if name in fields], "")
+    terms = [f"{name} {time:,.1f}" for name, time in plan.cost_terms.items() if time]
+    times = [f"{us:,.1f} at {named(sizes)}" for sizes, us in sample_times(plan)] if plan.op.ranges else []
+    mean = [f"the mean of {times[0]}", *times[1:]] if len(times) > 1 else []
+    yield from _row("predicted", [f"{plan.predicted_us:,.1f} us", *mean], ",")
+    yield from _row("", terms if len(terms) > 1 else [], ",")
     limit = min(target.limits.shared_per_block for target in plan.targets)
     buffers = [f"{region.name} {region.size:,}" for region in plan.regions]
     yield from _row("shared", [f"{used.shared_bytes:,} of {limit:,} bytes"], "")
@@ -37,14 +47,17 @@ def describe(plan: Planned) -> Iterator[str]:
     yield from _row("launch", launch, ",")
     if used.workspace_bytes:
         yield from _row("workspace", [f"{used.workspace_bytes:,} bytes"], "")
-    terms = [f"{name} {time:,.1f}" for name, time in plan.cost_terms.items() if time]
-    times = [f"{us:,.1f} at {named(sizes)}" for sizes, us in sample_times(plan)] if plan.op.ranges else []
-    mean = [f"the mean of {times[0]}", *times[1:]] if len(times) > 1 else []
-    yield from _row("predicted", [f"{plan.predicted_us:,.1f} us", *mean], ",")
-    yield from _row("", terms if len(terms) > 1 else [], ",")
     yield from _row("confirmed", [_CONFIRMED[plan.confirmed]], "")
+    yield from _row("details", fields.values(), "")
     yield from notes(plan)
     yield from (f"warning: {warning}" for warning in plan.warnings)
+
+
+def _main_fields(plan: Planned) -> list[str]:
+    """What people quote of a schedule, and any field that the user declared. The rest is printed last."""
+    names = [name for name in _MAIN if name in plan.schedule]
+    names += [name for name in _MAIN_ABOVE_ONE if plan.schedule.get(name, 1) != 1]
+    return list(dict.fromkeys([*(plan.op.own_names if plan.op.own_lowering else ()), *names]))
 
 
 def sample_times(plan: Planned) -> list[tuple[dict[str, int], float]]:
