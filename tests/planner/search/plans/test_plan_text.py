@@ -24,5 +24,5 @@ def test_tiles_come_first_and_a_split_only_where_it_is_used():
 
 
 def test_the_fields_that_a_user_declared_come_first():
-    model = tp.Model(sizes={"n": 64}, fields={"rows": [2], "unroll": [1]})
+    model = tp.Model(fields={"rows": [2], "unroll": [1]})
     assert printed_fields(tp.plan(model, "a100")) == [{"rows": "2", "unroll": "1"}, {}]
