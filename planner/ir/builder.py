@@ -173,6 +173,13 @@ class Builder(Declarations):
     def store(self, target: Address, source: Fragment, guard: Condition = True) -> None:
         self.add(s.Store(target, source, self._condition(guard)))
 
+    def send(
+        self, target: Address, source: Fragment, rank: ExprLike, signal: MBarriers, signal_index: ExprLike = 0
+    ) -> None:
+        if not isinstance(signal, MBarriers):
+            raise InputError("a send is counted off mbarriers, and not a ring")
+        self.add(s.Send(target, source, lift(rank), signal, lift(signal_index)))
+
     def read(self, source: Address, guard: Condition = True) -> Value:
         """Loads one element into a fresh register, and gives its value."""
         held = self.registers(f"{source.buffer.name}_value", source.buffer.dtype)

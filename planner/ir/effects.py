@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 WARP = 32
 WARPGROUP = 128
 
-Kind: TypeAlias = Literal["plain", "atomic", "matrix", "copy", "tma", "wgmma"]
-"""How memory is reached: by a load or store, an atomic, ldmatrix or stmatrix, cp.async, TMA or wgmma."""
+Kind: TypeAlias = Literal["plain", "atomic", "matrix", "copy", "send", "tma", "wgmma"]
+"""How memory is reached: by a load or store, an atomic, ldmatrix or stmatrix, cp.async, st.async, TMA or wgmma."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +92,7 @@ SyncKind: TypeAlias = Literal[
     "arrive",  # (index, bytes announced), and a rank if the mbarrier is another block's
     "wait",  # (index, parity)
     "signal",  # (index,), and a mask of ranks under multicast: the statement's write is counted off there
+    "send",  # (index, rank): the statement's write goes to that block, and is counted off there
     "take_empty",  # waits for the ring's next empty slot, which the statement binds
     "fill",  # (bytes announced,)
     "take_full",  # waits for the ring's next full slot, which the statement binds

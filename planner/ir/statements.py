@@ -171,6 +171,30 @@ class Store(Statement):
         return Effects((write,), (RegisterUse.of(self.source, False, self.guard),))
 
 
+@dataclass(frozen=True, eq=False)
+class Send(Statement):
+    """st.async of 4, 8 or 16 aligned bytes to `target` in block `rank` of the cluster.
+
+    They are counted off that block's `signal[signal_index]`. It orders no other access of the thread.
+    """
+
+    target: Address
+    source: Fragment
+    rank: Expr
+    signal: MBarriers
+    signal_index: Expr
+
+    @cached_property
+    def effects(self) -> Effects:
+        return Effects(
+            (MemoryUse(self.target, "send", True, self.source.nbytes, space="shared"),),
+            (RegisterUse.of(self.source, False),),
+            syncs=(Sync("send", (self.signal_index, self.rank), self.signal),),
+            limits=(_index_into(self.signal, self.signal_index), Limit("a cluster rank", self.rank, "ranks")),
+            feature="cluster",
+        )
+
+
 ATOMICS = {
     "add": (*NUMBERS, "f16", "bf16"),
     "exchange": NUMBERS,
@@ -529,7 +553,7 @@ class Release(Statement):
 Structure: TypeAlias = Comment | Let | Index | For | If | Role | Produce | Acquire
 """The statements that name integers or nest others."""
 Computation: TypeAlias = (
-    Declare | Assign | Load | Store | Atomic | AsyncCopy | LoadMatrix | StoreMatrix | Mma | Wgmma
+    Declare | Assign | Load | Store | Send | Atomic | AsyncCopy | LoadMatrix | StoreMatrix | Mma | Wgmma
     | TmaLoad | TmaStore
 )  # fmt: skip
 Synchronisation: TypeAlias = (

@@ -35,7 +35,7 @@ _SHARED_ADDRESSES = 1 << 24
 _LOCAL_BYTES = 512 * 1024
 _RESERVED_MARKS = re.compile(r"[.#'\[\]]")  # for the variables that the printer and the proofs make
 _SWIZZLES = (0, 32, 64, 128)
-_WIDTHS = {"plain": (1, 2, 4, 8, 16), "copy": (4, 8, 16), "matrix": (4, 8, 16)}
+_WIDTHS = {"plain": (1, 2, 4, 8, 16), **dict.fromkeys(("copy", "send", "matrix"), (4, 8, 16))}
 
 
 class Malformed(InputError):
@@ -301,6 +301,8 @@ class _Checker:
                     sync.on not in producing,
                     f"a produce of {sync.on.name} is inside another of the same ring",
                 )
+            elif sync.kind == "send":
+                _need(self.program.cluster > 1, "a send needs a cluster of several blocks", "bounds")
             elif sync.kind == "signal" and isinstance(sync.on, Ring):
                 _need(
                     sync.on in producing,
@@ -378,7 +380,7 @@ class _Checker:
                     value.dtype in (*v.INTEGERS, "bool"),
                     f"{var.name} cannot be an index, being {value.dtype}",
                 )
-            case s.Load(fragment) | s.Store(_, fragment):
+            case s.Load(fragment) | s.Store(_, fragment) | s.Send(_, fragment):
                 _need(
                     fragment.count * bits(fragment.registers.dtype) % 8 == 0,
                     "an access moves whole bytes",

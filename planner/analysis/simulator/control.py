@@ -132,6 +132,8 @@ def _step(statement: s.AnyStatement, launch: SimulatedLaunch) -> Step | None:
             return copies.load(statement, launch)
         case s.Store():
             return copies.store(statement, launch)
+        case s.Send():
+            return copies.send(statement, launch)
         case s.AsyncCopy():
             return copies.async_copy(statement, launch)
         case s.AsyncCommit():

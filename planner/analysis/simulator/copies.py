@@ -1,8 +1,9 @@
-"""Loads, stores and cp.async."""
+"""Loads, stores, sends and cp.async."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -110,6 +111,27 @@ def store(statement: s.Store, launch: SimulatedLaunch) -> Step:
         memory.written_units(width)[units] = marks.take(unfinished)
 
     return _guarded(statement.guard, to_global, None)
+
+
+def send(statement: s.Send, launch: SimulatedLaunch) -> Step:
+    width, source = statement.source.nbytes, RegisterSite.of(statement.source)
+    target, signal = (
+        SharedSite("a send", statement.target, width),
+        vectorize(statement.signal_index, statement.rank),
+    )
+
+    def step(strand: Strand) -> None:
+        here, items = target.access(strand), source.read_items(strand)
+        for (index, rank), lanes in strand.distinct(*signal(strand.values)):
+            barrier = strand.group.mbarrier(strand, statement.signal, index, rank, int(lanes[0]))
+            which = np.searchsorted(strand.active, lanes)
+            away = (rank - strand.lanes.blocks[0]) * strand.shared.stride // width
+            access = SharedAccess(here.what, here.buffer, width, here.index[which] + away, lanes)
+            clock = strand.races.send(strand, access, items[which], barrier) if strand.races else None
+            strand.shared.write(strand, access, items[which], in_flight=True)
+            strand.group.transfers.append(partial(barrier.complete, width * len(lanes), access, clock))
+
+    return step
 
 
 def async_copy(statement: s.AsyncCopy, launch: SimulatedLaunch) -> Step:

@@ -66,14 +66,14 @@ class _Touch:
 def _granule(program: Program) -> int:
     """The narrowest access to shared memory."""
     uses = (use for each in all_statements(program.body) for use in each.effects.memory)
-    by_threads = (use for use in uses if use.kind in ("plain", "atomic", "copy"))
+    by_threads = (use for use in uses if use.kind in ("plain", "atomic", "copy", "send"))
     return math.gcd(
         CHUNK, *(use.nbytes for use in by_threads if isinstance(use.address.buffer, SharedBuffer))
     )
 
 
 class RaceDetector:
-    """Actors are the cluster's threads, then the TMA behind each mbarrier.
+    """Actors are the cluster's threads, then the sends to each mbarrier, then the TMA behind each.
 
     `clocks[t, a]` is the time up to which actor a's accesses are ordered before thread t's next. The second
     half of a row says the same of the asynchronous proxy, to which only a proxy fence carries writes.
@@ -83,8 +83,9 @@ class RaceDetector:
         self._program, self._granule = program, _granule(program)
         self._threads = program.threads * program.cluster
         self._warps = -(-program.threads // WARP)
-        mbarriers = sum(each.count for each in program.all_mbarriers)
-        self._actors = self._threads + mbarriers * program.cluster
+        self._ordinary = self._threads + sum(each.count for each in program.mbarriers) * program.cluster
+        """The actors below this are outside the asynchronous proxy."""
+        self._actors = self._ordinary + sum(each.count for each in program.all_mbarriers) * program.cluster
         self._watched = program.written
         self._tensors: dict[str, _Shadow] = {}
         self._events: list[_Event] = []
@@ -97,6 +98,7 @@ class RaceDetector:
         self._async_reads: list[int] = []
         cells = len(group.shared.data[self._granule])
         self._shared = _Shadow(cells, self._warps)
+        self._send_actors: dict[MBarrier, int] = {}
         self._tma_actors: dict[MBarrier, int] = {}
         self._signals: dict[tuple[int, int], tuple[Strand, str, int]] = {}
 
@@ -192,7 +194,7 @@ class RaceDetector:
             self._write(strand, touch, items.view(UNITS[memory.itemsize]), memory.units(memory.itemsize))
 
     def _touch(self, strand: Strand, access: SharedAccess) -> _Touch:
-        self._tick(strand, access.what, access.by if isinstance(access.by, int) else 0)
+        self._tick(strand, access.what, next(iter(np.ravel(access.by)), 0))
         count = access.width // self._granule
         cells = (access.index[:, None] * count + np.arange(count)).reshape(-1)
         actors = np.repeat(np.broadcast_to(strand.lanes.actor[access.by], access.index.shape), count)
@@ -222,12 +224,20 @@ class RaceDetector:
         self._shared.writer[touch.cells], self._shared.written[touch.cells] = touch.actors, len(self._events)
 
     def tma_write(self, strand: Strand, access: SharedAccess, chunks: Array, barrier: MBarrier) -> Array:
-        """Gives the clock that the barrier gains when the copy completes."""
         touch = self._touch(strand, access)
-        actor = self._tma_actors.setdefault(barrier, self._threads + len(self._tma_actors))
+        actor = self._tma_actors.setdefault(barrier, self._ordinary + len(self._tma_actors))
         readers, times = self._shared.reader[touch.cells], self._shared.read[touch.cells]
-        self._write(strand, touch, chunks.view(UNITS[self._granule]), strand.shared.data[self._granule])
+        clock = self._deliver(strand, touch, chunks, barrier, actor)
         self._check_reads_fenced(strand, touch, readers, times)
+        return clock
+
+    def send(self, strand: Strand, access: SharedAccess, items: Array, barrier: MBarrier) -> Array:
+        actor = self._send_actors.setdefault(barrier, self._threads + len(self._send_actors))
+        return self._deliver(strand, self._touch(strand, access), items, barrier, actor)
+
+    def _deliver(self, strand: Strand, touch: _Touch, items: Array, barrier: MBarrier, actor: int) -> Array:
+        """Gives the clock that the barrier gains when the write completes."""
+        self._write(strand, touch, items.view(UNITS[self._granule]), strand.shared.data[self._granule])
         self._shared.writer[touch.cells] = actor
         block = int(touch.cells[0]) * self._granule // strand.shared.stride
         self._signals[block, actor] = strand, barrier.name, len(self._events)
@@ -335,7 +345,7 @@ class RaceDetector:
 
     def _check_fenced(self, strand: Strand, touch: _Touch, clock: Array) -> None:
         writer, time = self._shared.writer[touch.cells], self._shared.written[touch.cells]
-        unfenced = (writer < self._threads) & (clock[self._actors :][writer] < time)
+        unfenced = (writer < self._ordinary) & (clock[self._actors :][writer] < time)
         if unfenced.any():
             i = int(unfenced.argmax())
             raise self._fault(

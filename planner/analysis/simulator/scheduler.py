@@ -1,7 +1,7 @@
 """Runs the strands of some blocks until all have finished or none can move.
 
-The order is unkind on purpose. A strand runs as far ahead as it can; a TMA load completes only when no
-strand can move; and a wgmma or TMA store completes only when nothing else at all can happen.
+The order is unkind on purpose. A strand runs as far ahead as it can; a TMA load or a send completes only
+when no strand can move; and a wgmma or TMA store completes only when nothing else at all can happen.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Group:
         self.meetings: dict[Any, Meeting] = {}
         self.pools: defaultdict[int, Pool] = defaultdict(Pool)
         self.transfers: deque[Callable[[], bool]] = deque()
-        """TMA loads in flight. Each completes when called, and says whether that ended a phase."""
+        """TMA loads and sends in flight. Each completes when called, and says whether that ended a phase."""
         self.unfinished = False
         """Something was read that the sample left unwritten, so later writes are not results."""
         self._mbarriers: dict[tuple[int, int], MBarrier] = {}

@@ -26,6 +26,7 @@ _COSTS: dict[type[s.Statement], tuple[float, float]] = {
     s.Assign: (6, 0.004),
     s.Load: (20, 0.03),
     s.Store: (20, 0.03),
+    s.Send: (40, 0.06),
     s.AsyncCopy: (40, 0.06),
     s.LoadMatrix: (15, 0.03),
     s.Mma: (15, 0.05),

@@ -27,6 +27,7 @@ _VERBS = {
     ("copy", False): "reads by cp.async", ("copy", True): "writes by cp.async",
     ("tma", False): "reads by TMA", ("tma", True): "writes by TMA",
     ("wgmma", False): "reads by wgmma", ("atomic", True): "updates atomically",
+    ("send", True): "writes by st.async",
 }  # fmt: skip
 
 

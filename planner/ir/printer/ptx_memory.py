@@ -51,6 +51,23 @@ def store(helpers: Helpers, space: str, nbytes: int, c_type: str) -> str:
     )
 
 
+def send(helpers: Helpers, nbytes: int, c_type: str) -> str:
+    kind, count = _access(nbytes)
+    ptx = [
+        "{ .reg .b32 to, signal;",
+        "  mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 signal, %1, %2;",
+        f"  st.async.shared::cluster.mbarrier::complete_tx::bytes.{kind}",
+        f"    [to], {operands(3, count)}, [signal]; }}",
+    ]
+    inputs = ['"r"(address)', '"r"(barrier)', '"r"(rank)', *words("from", c_type, count)]
+    return helpers.function(
+        f"send_{nbytes}B",
+        f"Starts a store of {nbytes} bytes in block `rank` of the cluster, counted off its `barrier`.",
+        f"unsigned address, unsigned barrier, int rank, const {c_type}* from",
+        asm(ptx, inputs=inputs),
+    )
+
+
 def atomic(helpers: Helpers, space: str, operation: str, dtype: str, c_type: str) -> str:
     parameter, address = _address(space, const="")
     opcode = {"exchange": "exch", "compare_swap": "cas"}.get(operation, operation)

@@ -135,9 +135,9 @@ class Events:
         )
         self.by_bit[record.bit] = record
         writes = record.access.writes
-        if record.in_async_proxy:
+        if record.in_async_proxy or record.access.kind == "send":
             self.must_finish[rank] |= record.bit
-        else:
+        if not record.in_async_proxy:
             record.fenced = self._new_bit()  # the next bit, so that a shift maps accesses to their fences
             self.by_bit[record.fenced] = record
             if writes:

@@ -106,7 +106,7 @@ class Machine(Trades):
                 self.fault("early_exit", state, 0, None, rank)
 
     def _note_arrival(self, state: State, agent: int, phase: Hashable, made: bool = True) -> None:
-        """An arrival that is not `made` yet is TMA's, of which no thread learns but by waiting."""
+        """An arrival that is not `made` yet is that of TMA or a send, of which no thread learns but by waiting."""
         if not self.script.coarse:
             arrival = self.events.mark("arrived", phase, agent, made)
             self._arrivals[phase] |= arrival
@@ -292,22 +292,26 @@ class Machine(Trades):
     def signal(self, state: State, agent: int, op: Op) -> None:
         index, mask, *parameters = self.values(state, agent, op)
         for rank in (rank for rank in range(self.script.ranks) if mask >> rank & 1):
-            signal, landed = op.on, 0
-            if isinstance(signal, Ring):
-                number = (
-                    self._first[f"{signal.name}.full", rank] + self._cursor(state, agent, signal, PRODUCE)[1]
-                )
+            if isinstance(ring := op.on, Ring):
+                number = self._first[f"{ring.name}.full", rank] + self._cursor(state, agent, ring, PRODUCE)[1]
             else:
-                number = self._indexed(state, agent, op, signal, index, rank)
-            if record := self.events.record(op.data, tuple(parameters), agent, rank):
-                self.begin(state, agent, op, record)
-                landed = record.bit
-            # The copy orders no other access, but it does start after the phases that its issuer saw end.
-            ended = self._phases & ~state.unseen[3 * agent + SELF]
-            state.unseen[self.mbarriers[number].gathered] &= ~(landed | ended)
-            self._count(
-                state, agent, op, [number], 0, -op.data.access.nbytes * len(self.agents[agent].threads)
-            )
+                number = self._indexed(state, agent, op, op.on, index, rank)
+            self._deliver(state, agent, op, number, parameters)
+
+    def send(self, state: State, agent: int, op: Op) -> None:
+        index, rank, *parameters = self.values(state, agent, op)
+        self._deliver(state, agent, op, self._indexed(state, agent, op, op.on, index, rank), parameters)
+
+    def _deliver(self, state: State, agent: int, op: Op, number: int, parameters: list[int]) -> None:
+        """A write to the block of an mbarrier, which only that mbarrier's phase shows to be over."""
+        barrier, landed = self.mbarriers[number], 0
+        if record := self.events.record(op.data, tuple(parameters), agent, barrier.rank):
+            self.begin(state, agent, op, record)
+            landed = record.bit
+        # The write orders no other access, but it does start after the phases and waits that its issuer saw end.
+        ended = (self._phases | self._waiters[number]) & ~state.unseen[3 * agent + SELF]
+        state.unseen[barrier.gathered] &= ~(landed | ended)
+        self._count(state, agent, op, [number], 0, -op.data.access.nbytes * len(self.agents[agent].threads))
 
     def _count(
         self, state: State, agent: int, op: Op, numbers: list[int], arrivals: int, nbytes: int

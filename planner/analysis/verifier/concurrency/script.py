@@ -1,6 +1,6 @@
 """Reduces a program to what matters for ordering: a short list of operations for each class of threads.
 
-A loop with no barrier, wait or TMA copy inside is folded: its accesses become one operation each, which covers
+A loop with no barrier, wait, send or TMA copy inside is folded: its accesses become one operation each, which covers
 all of its trips.
 """
 
@@ -218,7 +218,7 @@ class Script:
             *held, _, result = effects.registers
             masks = self._register_mask(site, [result], place), self._register_mask(site, held, place)
             yield Op("wgmma", site, place.scope, data=masks)
-        if all(sync.kind != "signal" for sync in effects.syncs):
+        if all(sync.kind not in ("signal", "send") for sync in effects.syncs):
             for pattern in patterns:
                 yield Op("access", site, place.scope, tuple(map(place.rewrite, pattern.parameters)), pattern)
         for sync in effects.syncs:
@@ -238,6 +238,9 @@ class Script:
             case "signal":
                 (written,), (index, mask, *_) = patterns, (*sync.operands, lift(1 << self._rank))
                 return [op(index, mask, *written.parameters, data=written)]
+            case "send":
+                (written,) = patterns
+                return [op(*sync.operands, *written.parameters, data=written)]
             case "trade":  # the decreases that wait for no increase are to come first
                 grows = (sync.count or 0) >= self.launch.program.entry_registers
                 trade, pause = op(data=grows), Op("give_way", site, place.scope)

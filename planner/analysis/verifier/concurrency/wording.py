@@ -34,6 +34,7 @@ OBLIGATIONS = {
 _WAITS = {
     ("copy", True): "commit the copy and wait for its group",
     ("tma", True): "wait on the barrier that the TMA load signals",
+    ("send", True): "have the receiving block wait on the mbarrier that the send signals",
     ("tma", False): "commit the TMA store and wait for its group",
     ("wgmma", False): "commit the wgmma and wait for its group",
 }
@@ -118,7 +119,7 @@ class Wording:
         wait = _WAITS.get((rival.access.kind, rival.access.writes))
         repair = "put a barrier between them"
         if wait:
-            by_barrier = rival.access.kind == "tma" and rival.access.writes
+            by_barrier = rival.access.kind in ("tma", "send") and rival.access.writes
             repair = (
                 f"{wait} first" if by_barrier else f"{wait}, and only then pass a barrier or release the slot"
             )
@@ -220,8 +221,8 @@ class Wording:
             self.machine.mbarriers[number].label,
             f"{abs(owed):,} bytes {'more' if owed > 0 else 'fewer'}",
         )
-        message = f"{label} is told to expect {gap} than TMA sends, so its phases go wrong"
-        repair = "announce exactly the bytes that the phase's TMA loads bring"
+        message = f"{label} is told to expect {gap} than come, so its phases go wrong"
+        repair = "announce exactly the bytes that the phase's TMA loads and sends bring"
         if self.script.ranks > 1 and owed > 0:
             repair += ", and have the blocks of a cluster take equal steps"
         return self._finding(message, repair, *actors)

@@ -56,6 +56,8 @@ def every_construct():
         k.async_copy(tiles[1, k.lane, 0], source[k.let("row", k.thread_x // 3), 0], 16, k.lane % 17)
         k.async_commit()
         k.async_wait()
+        for count in (2, 4, 8):
+            k.send(tiles[1, k.lane, 0], a.part(0, count), 1, signal, 1)
         k.load(small.part(1, 1), k.input("bytes", "u8", 128)[k.thread_x], k.lane < 5)
         x = acc[0]
         for function, arity in {"fma": 3, "max": 2, "min": 2, "abs": 1, "exp2": 1, "rcp": 1}.items():
