@@ -52,7 +52,8 @@ class Machine(Trades):
                     if (agent.rank, id_) not in self._gathered:
                         self._gathered[agent.rank, id_] = self._reserve(1)
         self._waiters = [0] * len(self.mbarriers)
-        self._phases = 0
+        self._observed = 0
+        """The events that a thread learns of by waiting: the ends of phases and meetings, and waits themselves."""
         self._arrivals: defaultdict[Hashable, int] = defaultdict(int)
 
     def afresh(self) -> Machine:
@@ -173,6 +174,7 @@ class Machine(Trades):
         woken = self._meet(state, key, expected, count, agent if waits else None)
         if woken is not None:
             gathered, state.unseen[entry] = state.unseen[entry], -1
+            self._observed |= passed
             state.happen(passed)
             state.turns ^= 0 if self.script.coarse else 1 << entry
             for waiter in woken:
@@ -238,6 +240,7 @@ class Machine(Trades):
         state.learn(agent, state.unseen[self.mbarriers[number].gathered + 1])
         waited = self.events.mark("waited", number, agent)
         self._waiters[number] |= waited
+        self._observed |= waited
         state.happen(waited)
         state.unseen[3 * agent + SELF] &= ~waited
         return True
@@ -309,7 +312,7 @@ class Machine(Trades):
             self.begin(state, agent, op, record)
             landed = record.bit
         # The write orders no other access, but it does start after the phases and waits that its issuer saw end.
-        ended = (self._phases | self._waiters[number]) & ~state.unseen[3 * agent + SELF]
+        ended = self._observed & ~state.unseen[3 * agent + SELF]
         state.unseen[barrier.gathered] &= ~(landed | ended)
         self._count(state, agent, op, [number], 0, -op.data.access.nbytes * len(self.agents[agent].threads))
 
@@ -339,7 +342,7 @@ class Machine(Trades):
         # The barriers that one release signals get the same arrivals, so each phase's end tells of the others'.
         ends = sum(self.events.mark("phase", number, state.mbarriers[number][0]) for number in completed)
         if ends:
-            self._phases |= ends
+            self._observed |= ends
             state.happen(ends)
         for number in completed:
             barrier = self.mbarriers[number]
