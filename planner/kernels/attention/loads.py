@@ -10,11 +10,13 @@ from tileproof.constraints.expr import TRUE, Expr, ceil_div, lift, maximum, sele
 from tileproof.constraints.families.banks import by_case
 from tileproof.constraints.rule import Rule
 from tileproof.planner.ir.memory import Ring, TensorMap
+from tileproof.planner.ir.program import WARP
 from tileproof.planner.kernels.attention.rows import Place, QueryTile, RowWindow
 from tileproof.planner.tile.copies import Copy
 from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import known
-from tileproof.planner.tile.tiles import ATOM_ROWS, SharedTile
+from tileproof.planner.tile.threads import ThreadLayout
+from tileproof.planner.tile.tiles import ATOM_ROWS, CHUNK_BYTES, SharedTile
 from tileproof.planner.tile.windows import Window
 
 if TYPE_CHECKING:
@@ -87,7 +89,7 @@ class KeyCopy(RowCopy):
     """Of keys or values. Nothing past a sequence's end is read, since a NaN there would survive a weight of 0.
 
     Threads guard each row. TMA cannot, so the last box starts early and ends with the sequence. What it
-    takes in before its own keys is zeros, outside the page, or earlier keys. The mask hides that `gap`.
+    takes in before its own keys is zeros, outside the page, or earlier tokens. The mask hides that `gap`.
     """
 
     def rules(self) -> Iterator[Rule]:
@@ -118,6 +120,21 @@ class KeyCopy(RowCopy):
             return None
         keys, rows = tile.sequence.keys, self.box_rows
         return keys // rows * rows, (rows - keys % rows) % rows
+
+    def clear_other_sequences(self, tile: QueryTile, slot: Expr) -> None:
+        """A packed sequence shorter than the box comes with the end of those before it, which may hold NaN."""
+        if not self._starts_early or self.t.op.page_size:
+            return
+        k, keys, vector = self.k, tile.sequence.keys, CHUNK_BYTES // self.tile.size
+        threads = int(self.t.roles.consumer_warps) * WARP
+        with k.when(keys < self.box_rows):
+            zeros = k.registers("zeros", self.tile.dtype, vector)
+            zeros.fill(0)
+            layout = ThreadLayout.along_panels(self.tile, vector, k.thread % threads, threads)
+            with layout.each(k, unroll=False) as (row, col):
+                k.store(self.tile.at(slot, row, col), zeros.part(), row + keys < self.box_rows)
+            k.proxy_fence()
+            k.barrier(threads=threads)
 
     def step_work(self) -> Work:
         """Threads wait for their page numbers: once, or where there are many, before each copy."""

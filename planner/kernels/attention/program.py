@@ -105,10 +105,10 @@ class AttentionProgram(TileProgram):
             sources = [self.arguments.inputs[tile.name]]
             return kind(self, rules_of, tile, sources, lambda *_: (), f.load, f.vector, parts=lift(parts))
 
-        self.key_copy = copy(KeyCopy, "kv", k)
+        self.key_copy, self.value_copy = copy(KeyCopy, "kv", k), copy(KeyCopy, "kv", v, f.split_v)
         self.queries = Stream("q", [copy(RowCopy, "q", q)], once=True)
         self.keys = Stream("k", [self.key_copy])
-        self.values = Stream("v", [copy(KeyCopy, "kv", v, f.split_v)])
+        self.values = Stream("v", [self.value_copy])
         self.table = WorkTable(self, f, self.arguments)
         self.results = Results(self, f, self.arguments, self.table, self.softmax)
         # Without producers a block has one tile, so its staging can lie over the operands.
@@ -201,7 +201,9 @@ class AttentionProgram(TileProgram):
             softmax.rescale_output()
         if not holds_queries:
             feed.release(self.queries)
-        pv.multiply(output, feed.acquire(self.values, maximum(tile.steps - 1, 0)), FALSE)
+        slot = feed.acquire(self.values, maximum(tile.steps - 1, 0))
+        self.value_copy.clear_other_sequences(tile, slot)
+        pv.multiply(output, slot, FALSE)
 
     def _mask(self, tile: QueryTile, step: ExprLike) -> None:
         k, order, sequence, packing = self.k, self.order, tile.sequence, self.f.packing

@@ -129,6 +129,20 @@ def test_a_page_that_the_cache_lacks_reads_as_zeros(family):
     assert relative_error(PAGED.reference(**given)[0], wanted) < 1e-12
 
 
+def test_a_short_packed_sequence_takes_no_nan_from_the_one_before_it():
+    op = attention(batch=6, heads=1, kv_heads=1, varlen=True)
+    starts = {"q_starts": range(0, 19, 3), "kv_starts": np.cumsum([0, 40, 1, 33, 31, 9, 32])}
+    inputs = {name: np.array(at, np.int32) for name, at in starts.items()}
+    for name, tokens in (("q", 18), ("k", 146), ("v", 146)):
+        inputs[name] = np.random.default_rng(ord(name)).standard_normal((tokens, 1, 32)).astype(np.float16)
+    wanted = row_by_row(op, **inputs)[0].reshape(6, -1)
+    for begin, end in inputs["kv_starts"][:6].reshape(3, 2):
+        inputs["k"][begin:end] = inputs["v"][begin:end] = np.nan
+    kernel = kernel_of(op, "wgmma", tile_q=128, ping_pong=1, split_kv=1)
+    out = kernel.simulate(**inputs, detect_races=True).reshape(6, -1)
+    assert relative_error(out[1::2], wanted[1::2]) < TOLERANCE
+
+
 def test_bad_starts_cause_no_fault_and_no_race():
     op = attention(batch=5, seq_q=9, varlen=True, causal=True)
     kernel = kernel_of(op, "mma", split_kv=1)
