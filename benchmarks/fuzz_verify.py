@@ -8,6 +8,7 @@ Ctrl-C ends it early with the counts so far, and the seed from which to go on.
 """
 
 import argparse
+import gc
 import signal
 import sys
 import time
@@ -21,6 +22,12 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from fuzzing import Trial, random_kernel, trial
 
 COLUMNS = ("proved", "refuted", "unknown", "proved, but faults", "refuted, but clean", "crashed")
+
+
+def start_worker():
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def timed(seed):
@@ -40,10 +47,7 @@ def main():
     parser.add_argument("--show", action="store_true")
     arguments = parser.parse_args()
     rows, seconds, failed, slowest = defaultdict(Counter), Counter(), [], (0, 0)
-    with (
-        Pool(arguments.workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool,
-        suppress(KeyboardInterrupt),
-    ):
+    with Pool(arguments.workers, start_worker) as pool, suppress(KeyboardInterrupt):
         seeds = range(arguments.seed, arguments.seed + arguments.count)
         for result, taken in pool.imap(timed, seeds, chunksize=8):
             outcome = result.status

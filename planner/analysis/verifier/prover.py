@@ -16,6 +16,7 @@ from tileproof.planner.analysis.verifier.terms import Values, cases, conjuncts, 
 from tileproof.planner.analysis.verifier.work import spend
 
 _MOST_LISTED = 1 << 19
+_MOST_RANKED = 1 << 17
 _LINEAR_UNITS = 2.0
 _QUERY_UNITS = 6.0
 _TIDYING_UNITS = 0.5
@@ -78,9 +79,14 @@ class Prover:
         values = {**{name: var.lo for name, var in variables(*least).items()}, **rest, **found}
         objectives = [item for item in least if not item.is_const]
         if objectives and not self.budget.exhausted:
-            tidy = smt.solve([*near, *far], minimize=objectives, budget=self.budget.part(_TIDYING_UNITS))
-            values.update({name: int(value) for name, value in tidy.values.items()})
+            values.update(self._least([*near, *far], objectives))
         return values
+
+    def _least(self, conditions: list[Expr], objectives: list[Expr]) -> Values:
+        if domains := _listed(list(walk(*conditions, *objectives)), _MOST_RANKED):
+            return _first(domains, conditions, objectives) or {}
+        tidy = smt.solve(conditions, minimize=objectives, budget=self.budget.part(_TIDYING_UNITS))
+        return {name: int(value) for name, value in tidy.values.items()}
 
     def example(self, conditions: Iterable[Expr], least: Sequence[Expr] = ()) -> Values | None:
         return self.counterexample((), ~all_of(*conditions), least)
@@ -100,17 +106,11 @@ class Prover:
 
     def _search(self, conditions: list[Expr], quick: bool) -> Values | str | None:
         nodes = list(walk(*conditions))
-        domains = {node.name: node.domain for node in nodes if node.op == "var"}
-        if len(domains) != sum(node.op == "var" for node in nodes):
+        if len(set().union(*map(names, conditions))) != sum(node.op == "var" for node in nodes):
             return "two variables with different ranges share a name"
         spend(10 * len(nodes))
-        if cases(domains.values()) <= _MOST_LISTED and all(max(-node.lo, node.hi) < 2**62 for node in nodes):
-            every = grid(domains)
-            hits = np.flatnonzero(tabulate([all_of(*conditions)], every)[0])
-            if not hits.size:
-                return None
-            at = np.unravel_index(hits[0], [len(domain) for domain in domains.values()])
-            return {name: domain[index] for (name, domain), index in zip(domains.items(), at, strict=True)}
+        if domains := _listed(nodes, _MOST_LISTED):
+            return _first(domains, conditions)
         if any(map(is_nonlinear, nodes)):
             session = smt.Session(self.budget)
             for stage in linearised(conditions):
@@ -125,6 +125,27 @@ class Prover:
         if outcome.status == "unknown":
             return "the solver's budget ran out"
         return {name: int(value) for name, value in outcome.values.items()} if outcome.found else None
+
+
+def _listed(nodes: list[Expr], most: int) -> dict[str, Sequence[int]] | None:
+    """The variables' values, if they have at most `most` combinations and int64 holds every node."""
+    domains = {node.name: node.domain for node in nodes if node.op == "var"}
+    fits = cases(domains.values()) <= most and all(max(-node.lo, node.hi) < 2**62 for node in nodes)
+    return domains if fits else None
+
+
+def _first(
+    domains: dict[str, Sequence[int]], conditions: list[Expr], objectives: Sequence[Expr] = ()
+) -> Values | None:
+    """The first combination that meets the conditions, of those that make each objective least in turn."""
+    holds, *ranks = tabulate([all_of(*conditions), *objectives], grid(domains))
+    hits = np.flatnonzero(holds)
+    if not hits.size:
+        return None
+    for rank in ranks:
+        hits = hits[rank[hits] == rank[hits].min()]
+    at = np.unravel_index(hits[0], [len(domain) for domain in domains.values()])
+    return {name: domain[index] for (name, domain), index in zip(domains.items(), at, strict=True)}
 
 
 def related(seeds: list[Expr], others: list[Expr]) -> tuple[list[Expr], list[Expr]]:

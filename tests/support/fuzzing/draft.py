@@ -26,16 +26,19 @@ class Draft:
         """`n` is given at launch. Mostly its whole range is simulated; a wide one needs the inductive proof."""
         self.n = size("n", self.pick(1, 1, 2), self.pick(3, 3, 4, 5, 5000))
         self.threads, self.cluster, self.warps = threads, cluster, -(-threads // 32)
-        self.blocks = self.pick(1, 1, 1, 2, ceil_div(self.n, 3)) * cluster
-        block = self.pick(threads, threads, (16, threads // 16))
-        k = self.k = tp.KernelBuilder("random", self.blocks, block, cluster=cluster, registers=registers)
+        more = self.pick(1, 1, 1, 2, ceil_div(self.n, 3))
+        grid = self.pick(*[(more * cluster, 1, 1)] * 2, (cluster, more, 1), (cluster, 1, more))
+        block = self.pick(threads, threads, (16, threads // 16), (8, 2, threads // 16))
+        options = {"cluster": cluster, "registers": registers, "dependent_launch": self.pick(False, True)}
+        k = self.k = tp.KernelBuilder("random", grid, block, **options)
+        self.blocks, self.block = more * cluster, k.block_x + (k.block_y + k.block_z) * cluster
         k.input("like", "f32", self.n)
         self.total = k.registers("total", "f32")
         self.total[0] = 0.0
 
     def finish(self):
         k = self.k
-        k.write(k.output("totals", "f32", (self.blocks, self.threads))[k.block_x, k.thread], self.total[0])
+        k.write(k.output("totals", "f32", (self.blocks, self.threads))[self.block, k.thread], self.total[0])
 
     def pick(self, *options):
         return self.rng.choice(options)
@@ -54,7 +57,7 @@ class Draft:
     def surely(self, action, *args, trip=None):
         """A step that is needed. A slip leaves it out: always, or for some threads, blocks, sizes or trips."""
         k = self.k
-        sometimes = [False, False, False, k.warp > 0, k.lane > 0, k.block_x == 0, self.n != 3]
+        sometimes = [False, False, False, k.warp > 0, k.lane > 0, self.block == 0, self.n != 3]
         sometimes += [] if trip is None else [trip > 0, trip < 2, trip % 2 == 0, trip + 1 < self.n, trip != 3]
         with k.when(self.right(True, *sometimes)):
             action(*args)
@@ -71,7 +74,7 @@ class Draft:
         return next(self._barrier_ids)
 
     def input(self, *shape, dtype="f32", **options):
-        return self.k.input(self.name("x"), dtype, shape, **options)
+        return self.k.input(self.name("x"), dtype, shape, index_bits=self.pick(32, 32, 64), **options)
 
     def output(self, *shape, dtype="f32", **options):
         return self.k.output(self.name("y"), dtype, shape, **options)
@@ -93,7 +96,7 @@ class Draft:
     def trips(self):
         """The same for the blocks of a cluster, and at most `n + 2`."""
         n = self.n
-        return self.pick(n, n, n, n - 1, n + 2, 2, 3, (n + self.k.block_x // self.cluster) % 4)
+        return self.pick(n, n, n, n - 1, n + 2, 2, 3, (n + self.block // self.cluster) % 4)
 
     def loop(self, stop, **options):
         return self.k.loop(self.name("i"), stop, **options)

@@ -22,6 +22,7 @@ IDIOMS = {
     plain.trade_registers: (2, (256,)),
     soups.shared_soup: (5, _ANY),
     soups.index_soup: (2, _ANY),
+    soups.value_soup: (2, _ANY),
     soups.global_soup: (2, _ANY),
     soups.register_soup: (2, _ANY),
     soups.cursor_soup: (2, _ANY),

@@ -3,6 +3,7 @@
 from functools import partial
 
 from tileproof.ir import apply, choose, maximum, minimum, shuffle_down, shuffle_idx, shuffle_up
+from tileproof.planner.ir.statements import ATOMICS
 
 
 def _index_below(d, end, *coords, shape):
@@ -12,7 +13,8 @@ def _index_below(d, end, *coords, shape):
     value = k.read(d.input(*shape, dtype="i32", values=values)[coords])
     if how == "masked":
         value = d.right(value & 3, value % 4, value & 7, value >> 29)
-    at = k.index(value, d.name("at"))
+    stated = (0, d.near(3)) if how == "masked" and d.pick(True, False) else None
+    at = k.index(value, d.name("at"), stated)
     if how == "clamped":
         return minimum(maximum(at, d.right(0, -1)), d.right(end - 1, end)), True
     return at, how == "declared" or (d.right(at >= 0, True) & d.right(at < end, at <= end))
@@ -26,7 +28,7 @@ def gather(d):
         table = d.shared(d.threads)
         k.copy(table[k.thread], source[d.right(k.thread, k.thread + 1)])
         d.surely(k.barrier)
-    at, inside = _index_below(d, table.shape[0], k.block_x, k.thread, shape=(d.blocks, d.threads))
+    at, inside = _index_below(d, table.shape[0], d.block, k.thread, shape=(d.blocks, d.threads))
     d.read(table[at], inside)
 
 
@@ -44,7 +46,8 @@ def scatter(d):
 def _add(d, address, guard):
     k = d.k
     if d.right(True, False):
-        k.atomic(d.pick("add", "max", "exchange"), address, 1, guard)
+        operation = d.pick(*(name for name, dtypes in ATOMICS.items() if address.buffer.dtype in dtypes))
+        k.atomic(operation, address, 1, guard, 0 if operation == "compare_swap" else None)
     else:
         with k.when(guard):
             k.write(address, k.read(address) + 1)
@@ -53,7 +56,8 @@ def _add(d, address, guard):
 def histogram(d):
     """Counts in shared memory, for the block or for each warp, and then adds to a global total."""
     k, by_warp = d.k, d.pick(True, False)
-    bins, out = d.shared(d.warps, 8, dtype="i32"), d.output(8, dtype="i32", zeroed=d.right(True, False))
+    bins = d.shared(d.warps, 8, dtype=d.pick("i32", "u32", "f32"))
+    out = d.output(8, dtype=d.pick("i32", "f32"), zeroed=d.right(True, False))
     meet, mine = k.warp_barrier if by_warp else k.barrier, k.warp if by_warp else 0
     k.write(bins[k.warp, k.lane % 8], 0, k.lane < d.near(8))
     d.surely(meet)
@@ -83,7 +87,7 @@ def ragged_rows(d):
     k, tile = d.k, d.shared(d.threads)
     lengths = d.input(d.blocks, d.threads, dtype="i32", values=(0, d.right(d.n, d.n + 1)))
     x, source = d.input(d.n, d.threads), d.other_thread(d.threads)
-    length = k.index(k.read(lengths[k.block_x, d.right(0, k.warp, k.thread)]), d.name("length"))
+    length = k.index(k.read(lengths[d.block, d.right(0, k.warp, k.thread)]), d.name("length"))
     with d.loop(length) as i:
         d.in_order(
             partial(k.copy, tile[k.thread], x[i, k.thread]),
@@ -98,7 +102,7 @@ def owned_rows(d):
     k, rows, width = d.k, d.n + 6, d.pick(8, 16)
     owners, out = d.input(rows, dtype="i32"), d.output(rows, width, partial=d.right(True, False))
     tiles = d.pick(d.n + 1, 4)
-    with d.loop(tiles, start=k.block_x, step=d.right(d.blocks, 1)) as tile:
+    with d.loop(tiles, start=d.block, step=d.right(d.blocks, 1)) as tile:
         start, inside = _index_below(d, rows, tile, shape=(tiles,))
         row = start + k.thread // width
         with k.when(inside & d.right(row < rows, row <= rows)):

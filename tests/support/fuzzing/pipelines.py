@@ -38,12 +38,14 @@ def multistage(d):
 def tma_by_hand(d):
     """One thread loads rows into slots, and all read them; a block barrier frees each slot."""
     k, stages = d.k, d.pick(1, 2, 3)
-    rows, tile = k.tensor_map(d.input(d.n, 32), (1, 32)), d.shared(stages, d.right(32, 36), align=128)
+    (height, options), x = d.pick((1, {}), (2, {"steps": (2, 1)}), (8, {"swizzle": 128})), d.input(d.n, 32)
+    rows, nbytes = k.tensor_map(x, (height, 32), **options), 128 * height
+    tile = d.shared(stages, d.right(32, 36) * height, align=nbytes)
     full, elected = k.mbarriers(d.name("full"), stages, d.count(1)), d.pick(0, d.threads - 1)
     with d.loop(d.trips()) as i:
         slot = i % stages
         with k.when(d.right(k.thread == elected, k.lane == 0)):
-            k.arrive(full, slot, d.near(128, 64))
+            k.arrive(full, slot, d.near(nbytes, 64))
             k.tma_load(tile[d.right(slot, 0), 0], rows, (i, d.right(0, 1)), full, d.near(slot))
         d.surely(k.wait, full, slot, d.right(i // stages % 2, i % 2, 0, 1), trip=i)
         d.in_order(
@@ -69,7 +71,7 @@ def tma_store(d):
             partial(k.write, tile[i % stages, k.thread], k.read(d.input(d.n + 1, d.threads)[i, k.thread])),
             partial(d.surely, k.proxy_fence, trip=i),
             partial(d.surely, k.barrier, trip=i),
-            partial(elected, k.tma_store, rows, (k.block_x, d.near(i), 0), tile[i % stages, 0]),
+            partial(elected, k.tma_store, rows, (d.block, d.near(i), 0), tile[i % stages, 0]),
             partial(elected, k.tma_store_commit),
         )
     d.surely(elected, k.tma_store_wait)
@@ -146,17 +148,19 @@ def remote_arrivals(d):
 def warpgroup_product(d):
     """wgmma on an operand that the threads write, with one group in flight or none."""
     k, wgmma, pending = d.k, get_instruction("wgmma_64x8x16", "f16"), d.pick(0, 1)
-    x, tile = d.input(128, 8, dtype="f16"), d.shared(pending + 1, 1024, dtype="f16", align=128)
-    acc = k.registers(d.name("acc"), "f32", 4)
+    x, tile = d.input(128, 8, dtype="f16"), d.shared(pending + 1, 1024, dtype="f16", align=1024)
+    acc, held = k.registers(d.name("acc"), "f32", 4), k.registers(d.name("held"), "f16", 8)
+    layout, from_registers = d.pick((128, 256, 0), (128, 256, 0, False), (16, 256, 32)), d.pick(True, False)
+    d.surely(held.fill, 0)
     with d.loop(d.n) as i:
-        operand = MatrixDescriptor(tile[i % (pending + 1), d.right(0, 4, 8)], 128, 256, 0)
+        operand = MatrixDescriptor(tile[i % (pending + 1), d.right(0, 4, 8)], *layout)
         d.in_order(
             partial(k.copy, tile[i % (pending + 1), 8 * k.thread], x[k.thread % 128, 0], 8),
             partial(d.surely, k.proxy_fence, trip=i),
             partial(d.surely, k.barrier, trip=i),
         )
-        d.surely(k.wgmma_fence, acc)
-        k.wgmma(wgmma, acc.part(), operand, operand, d.right(i > 0, True))
+        d.surely(k.wgmma_fence, acc, held)
+        k.wgmma(wgmma, acc.part(), held.part() if from_registers else operand, operand, d.right(i > 0, True))
         d.surely(k.wgmma_commit, trip=i)
         d.in_order(
             partial(k.wgmma_wait, d.right(pending, pending + 1), acc), partial(d.surely, k.barrier, trip=i)

@@ -10,7 +10,7 @@ def strided_copy(d):
     k, width = d.k, d.pick(1, 1, 2, 4)
     length = d.n * d.pick(7, 24, 50) * width
     x, out = d.input(length), d.output(length)
-    me, step = k.block_x * d.count(d.threads) + k.thread, d.blocks * d.count(d.threads)
+    me, step = d.block * d.count(d.threads) + k.thread, d.blocks * d.count(d.threads)
     if d.pick(True, False):
         with d.loop(d.near(length, width), start=me * width, step=step * width) as i:
             k.copy(out[i], x[d.near(i)], width)
@@ -18,7 +18,9 @@ def strided_copy(d):
     with d.loop(d.right(ceil_div(length, step * width), length // (step * width))) as trip:
         i = k.let(d.name("at"), (trip * step + me) * width)
         with k.when(d.right(i < length, i <= length, i + width < length)):
-            k.copy(out[i], x[i], width)
+            held = k.registers(d.name("held"), "f32", width).part()
+            k.load(held, x[i], d.right(True, k.lane > 0))
+            k.store(out[i], held, d.right(True, k.lane > 0))
 
 
 def two_passes(d):
@@ -26,25 +28,23 @@ def two_passes(d):
     k, trips = d.k, d.trips()
     scratch = k.use(tensor(d.name("scratch"), "f32", (d.blocks, d.n + 2, d.threads), role="workspace"))
     with d.loop(d.near(trips)) as i:
-        k.write(scratch[d.right(k.block_x, 0), i, d.right(k.thread, k.lane)], 1.0)
+        k.write(scratch[d.right(d.block, 0), i, d.right(k.thread, k.lane)], 1.0)
     with d.loop(trips) as i:
-        d.read(scratch[k.block_x, d.near(i), k.thread])
+        d.read(scratch[d.block, d.near(i), k.thread])
 
 
 def transpose(d):
     k, rows = d.k, d.threads // 16
-    x, out, tile = (
-        d.input(d.blocks, d.n * 3, 16),
-        d.output(d.blocks, 16, d.n * 3),
-        d.shared(rows, d.pick(16, 17)),
-    )
+    pitch, tile = d.near(d.n * 3) + d.pick(0, 1), d.shared(rows, d.pick(16, 17))
+    x = d.input(d.blocks, d.n * 3, 16, strides=d.pick(None, (d.n * 60, 20, 1)))
+    out = d.output(d.blocks, 16, d.n * 3, strides=(16 * pitch, pitch, 1))
     with d.loop(d.n * 3, step=d.count(rows)) as top:
         row, col = k.thread // 16, k.thread % 16
-        k.copy(tile[row, col], x[k.block_x, top + row, col], guard=top + row < d.near(d.n * 3))
+        k.copy(tile[row, col], x[d.block, top + row, col], guard=top + row < d.near(d.n * 3))
         d.surely(k.barrier, trip=top)
         row, col = k.thread % rows, k.thread // d.count(rows)
         with k.when(top + row < d.near(d.n * 3)):
-            k.copy(out[k.block_x, col, top + row], tile[row, col])
+            k.copy(out[d.block, col, top + row], tile[row, col])
         d.surely(k.barrier, trip=top)
 
 
@@ -149,17 +149,17 @@ def matrix_product(d):
             k.mma(mma, acc.part(), a.part(), a.part(0, 4))
         d.surely(k.warp_barrier, trip=i)
         if d.pick(True, False):
-            k.store_matrix(tiles[k.warp, d.right(k.lane, k.lane // 2), 0], a.part())
+            k.store_matrix(tiles[k.warp, d.right(k.lane, k.lane // 2), 0], a.part(), d.pick(True, False))
             d.surely(k.warp_barrier, trip=i)
     d.use(acc[3])
 
 
 def trade_registers(d):
     """For two warpgroups that start with 128 registers. They may trade back."""
-    k, condition = d.k, d.pick(True, True, d.k.block_x % 2 == 0, d.n > 2)
+    k, condition = d.k, d.pick(True, True, d.block % 2 == 0, d.n > 2)
 
     def move(group, registers):
-        with k.when(d.right(condition, True, k.block_x == 0, k.warp % 4 < 2)):
+        with k.when(d.right(condition, True, d.block == 0, k.warp % 4 < 2)):
             with k.role(d.name("role"), 4 * group, 4, d.right(registers, registers + 8, registers - 8)):
                 d.use(1.0)
             k.comment("Adjacent roles would be alternatives.")

@@ -1,6 +1,7 @@
 """Statements in no sensible order, for the faults that no author would think of. Each adds to a `Draft`."""
 
-from tileproof.ir import maximum, minimum, select, shuffle, tensor
+from tileproof.ir import all_of, any_of, apply, choose, maximum, minimum, pack, select, shuffle, tensor
+from tileproof.planner.ir.values import SIGNATURES
 
 
 def _index(d, atoms, depth=2):
@@ -14,7 +15,7 @@ def _index(d, atoms, depth=2):
 
 def _condition(d, atoms):
     a, b = _index(d, atoms, 1), d.pick(0, 1, 2, 32, d.n)
-    return d.pick(a < b, a >= b, a == b, a % 2 == 0, a != b)
+    return d.pick(a < b, a >= b, a == b, a % 2 == 0, a != b, any_of(a < b, a > 40), all_of(a > b, a < 40))
 
 
 def index_soup(d):
@@ -23,7 +24,7 @@ def index_soup(d):
     k.write(tile[k.thread], 0.0, d.right(True, k.thread != 7))
     d.surely(k.barrier)
     with d.loop(d.trips(), start=d.pick(0, 0, 1, k.thread % 2), step=d.pick(1, 1, 2)) as i:
-        atoms = (k.thread, k.lane, k.warp, k.block_x, d.n, i)
+        atoms = (k.thread, k.lane, k.warp, d.block, d.n, i)
         for buffer in (x, tile):
             at, extent = k.let(d.name("at"), _index(d, atoms)), buffer.shape[0]
             with k.when(d.pick(True, _condition(d, atoms))):
@@ -32,13 +33,38 @@ def index_soup(d):
             k.write(tile[_index(d, atoms) % d.threads], 1.0, k.thread == d.pick(0, i % 32))
 
 
+def _value(d, atoms, dtype, depth=2):
+    """Any function of `atoms`, which has a value of each type."""
+    if not depth:
+        return atoms[dtype]
+    name = d.pick(*(name for name, (_, dtypes) in SIGNATURES.items() if dtype in dtypes))
+    first, count = _value(d, atoms, dtype, depth - 1), SIGNATURES[name][0]
+    others = [d.pick(atoms[dtype], 1, 3, 33) for _ in range(count - 1)]
+    result = apply(name, first, *([3] if name in ("div", "rem") else others))
+    return choose(result, first, 2) if result.dtype == "bool" else result
+
+
+def value_soup(d):
+    """Random functions of a loaded number give an index and the condition of a barrier."""
+    k, dtype, halves = d.k, d.pick("i32", "i32", "u32", "f32"), d.k.registers(d.name("halves"), "f16", 2)
+    loaded = k.read(d.input(d.threads, dtype="i32", values=(0, 3))[d.right(0, k.warp, k.lane)])
+    atoms = {each: loaded.to(each) for each in ("i32", "u32", "f32")}
+    at = k.index(_value(d, atoms, dtype).to("i32"), d.name("at"))
+    d.read(d.input(8)[at], d.right(at >= 0, True) & d.right(at < 8, at <= 8, True))
+    with k.when(_value(d, atoms, dtype) > 1):
+        k.barrier()
+    with k.when(d.right(True, k.lane > 0)):
+        halves.view("u32")[0] = pack("f16", atoms["f32"], 1.0)
+    d.use(halves[d.pick(0, 1)].to("f32"))
+
+
 def global_soup(d):
     """Reads and writes of a workspace, mostly at a place that is the thread's own."""
     k = d.k
     scratch = k.use(tensor(d.name("scratch"), "f32", (d.blocks, 2, d.threads), role="workspace"))
 
     def place(row):
-        return scratch[d.right(k.block_x, 0), row, d.right(k.thread, k.thread ^ 1, k.thread // 2)]
+        return scratch[d.right(d.block, 0), row, d.right(k.thread, k.thread ^ 1, k.thread // 2)]
 
     k.write(place(0), 1.0, d.right(True, d.n > 1, k.lane < 31))
     with d.loop(d.trips()) as i:
@@ -51,7 +77,7 @@ def global_soup(d):
 def register_soup(d):
     """Registers that are written and read under conditions, in loops."""
     k, held = d.k, d.k.registers(d.name("held"), "f32", 2)
-    conditions = [_condition(d, (k.thread, k.block_x, d.n)) for _ in range(2)]
+    conditions = [_condition(d, (k.thread, d.block, d.n)) for _ in range(2)]
 
     def statements(atoms, depth):
         for _ in range(d.pick(2, 3)):
@@ -79,7 +105,7 @@ def cursor_soup(d):
     with k.when(k.thread == 0), d.loop(stages), k.produce(ring):
         pass
     for _ in range(d.pick(0, 1, 1, 2) if stages > 2 else 1):
-        with k.when(_condition(d, (k.lane, k.warp, k.warp, d.n, k.block_x))):
+        with k.when(_condition(d, (k.lane, k.warp, k.warp, d.n, d.block))):
             k.acquire(ring)
     with d.loop(minimum(d.trips(), d.pick(1, 2))):
         slot = k.acquire(ring)
@@ -104,7 +130,7 @@ def shared_soup(d):
             i % 2 == 0,
             k.warp == 0,
             k.warp == i % 2,
-            k.block_x == 1,
+            d.block == 1,
             k.lane < 7 + i,
         )
         with k.when(d.pick(*[True] * 20, *guards)):
