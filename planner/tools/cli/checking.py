@@ -21,7 +21,7 @@ _Assume = Annotated[
 ]
 _Pytest = Annotated[
     Path | None,
-    typer.Option("--pytest", metavar="FILE", help="Write a test that holds this answer in place."),
+    typer.Option("--pytest", metavar="FILE", help="Write a regression test for this answer."),
 ]
 _Smtlib = Annotated[
     Path | None, typer.Option("--smtlib", metavar="FILE", help="Write the problem as SMT-LIB.")
@@ -89,7 +89,9 @@ def audit(
     rule: Annotated[
         list[str] | None,
         typer.Option(
-            "--rule", metavar="CONDITION", help="One that each schedule must obey. May be repeated."
+            "--rule",
+            metavar="CONDITION",
+            help="A further rule that each schedule must obey. May be repeated.",
         ),
     ] = None,
     pytest: _Pytest = None,

@@ -20,12 +20,12 @@ def verify_cuda(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="CUDA source or PTX.")],
     kernel: Annotated[str, typer.Argument(metavar="KERNEL", help="Its name, with any template arguments.")],
     grid: Annotated[str, typer.Option(metavar="X,Y,Z", help="Numbers, or formulas over the sizes.")],
-    block: Annotated[str, typer.Option(metavar="X,Y,Z", help="Likewise.")],
+    block: Annotated[str, typer.Option(metavar="X,Y,Z", help="Numbers, or formulas over the sizes.")],
     args: Annotated[str, typer.Option("--args", metavar="ARGS", help=_ARGS)] = "",
     sizes: Annotated[
         str | None, typer.Option("--sizes", metavar="SIZES", help="Such as w=1..4096,h=128..4096/128,d=64.")
     ] = None,
-    shared_bytes: Annotated[str, typer.Option(metavar="N", help="Of dynamic shared memory.")] = "0",
+    shared_bytes: Annotated[str, typer.Option(metavar="N", help="Bytes of dynamic shared memory.")] = "0",
     option: Annotated[
         list[str] | None,
         typer.Option(metavar="FLAG", help="For the compiler: --option=-DN=4. May be repeated."),

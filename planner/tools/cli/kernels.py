@@ -104,7 +104,7 @@ def validate(
     ] = "auto",
     seed: Annotated[int, typer.Option(metavar="N", help="Of the random inputs.")] = 0,
     sizes: Annotated[
-        str | None, typer.Option(metavar="SIZES", help="Where sizes range, the ones to run: m=100,k=64.")
+        str | None, typer.Option(metavar="SIZES", help="For ranges, the sizes to run: m=100,k=64.")
     ] = None,
     prove: Annotated[bool, typer.Option("--verify/--no-verify", help="Prove the kernel first.")] = True,
     as_json: Json = False,

@@ -15,7 +15,7 @@ def tune(
     flags: Flags,
     top: Annotated[int, typer.Option(metavar="N", help="How many schedules to time.")] = 8,
     sizes: Annotated[
-        str | None, typer.Option(metavar="SIZES", help="Where sizes range, the ones to time: m=100,k=64.")
+        str | None, typer.Option(metavar="SIZES", help="For ranges, the sizes to time: m=100,k=64.")
     ] = None,
     remeasure: Annotated[bool, typer.Option("--remeasure", help="Ignore the remembered winner.")] = False,
     output: PlanOutput = None,
@@ -46,7 +46,7 @@ def calibrate(
         typer.Option("--target", "-t", metavar="GPU", help="The name or TOML file of this machine's GPU."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The new target, as TOML.")],
-    shapes: Annotated[int, typer.Option(metavar="N", help="Random matmuls to time.")] = 60,
+    shapes: Annotated[int, typer.Option(metavar="N", help="Random problems to time.")] = 60,
     schedules: Annotated[int, typer.Option(metavar="N", help="Schedules to time for each.")] = 20,
     as_json: Json = False,
 ) -> None:

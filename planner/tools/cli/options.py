@@ -25,10 +25,13 @@ OPERATION_OPTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "sizes": ("NAME=SIZE", "Any size by its name, such as a formula's axis. May be repeated."),
     },
     "A formula (--m, --n and --k give the sizes of axes of those names)": {
-        "formula": ("TEXT", "For a file or a table that gives none."),
-        "dtypes": ("NAME=TYPE", "Of a tensor that is not of --dtype, as in w=u4. May be repeated."),
-        "shapes": ("NAME=N,N", "A shape that the subscripts do not tell. Reads outside it are zero."),
-        "strides": ("NAME=N,N", "In elements, of a tensor that is not dense and row-major."),
+        "formula": ("TEXT", "The formula, if the problem file or the table has none."),
+        "dtypes": ("NAME=TYPE", "A tensor's type, if it is not --dtype: w=u4. May be repeated."),
+        "shapes": (
+            "NAME=N,N",
+            "A tensor's shape, if the subscripts do not give it. Reads outside it are zero.",
+        ),
+        "strides": ("NAME=N,N", "A tensor's strides in elements, if it is not dense and row-major."),
     },
     "matmul, scaled_matmul and grouped_matmul": {
         "m": ("SIZE", "Rows of the output."),
@@ -43,7 +46,7 @@ OPERATION_OPTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "activation": ("NAME", "relu, gelu or silu."),
         "fast_accumulation": ("", "For FP8: keep whole sums in the tensor cores. Faster, and less exact."),
         "scale_block": ("N", "For scaled_matmul: elements of k per scale. By default 32."),
-        "groups": ("SIZE", "For grouped_matmul: the groups that the rows are cut into."),
+        "groups": ("SIZE", "For grouped_matmul: the number of groups, such as experts."),
         "scales": ("row|block", "For grouped_matmul in FP8: take f32 scales."),
     },
     "conv2d (it also takes --bias and --activation; a PAIR is 3, or 3x1 for height and width)": {
@@ -51,7 +54,7 @@ OPERATION_OPTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "width": ("SIZE", "Of the input."),
         "in_channels": ("SIZE", "The input's last axis."),
         "out_channels": ("SIZE", "The output's last axis."),
-        "kernel_size": ("PAIR", "Taps of the filter."),
+        "kernel_size": ("PAIR", "The filter's height and width."),
         "stride": ("PAIR", "By default 1."),
         "padding": ("PAIR", "Zeros on each side of the input. By default 0."),
         "dilation": ("PAIR", "By default 1."),
@@ -66,12 +69,12 @@ OPERATION_OPTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "head_dim_v": ("N", "Of values. By default the same."),
         "causal": ("", "Mask the future, aligned to the last key."),
         "scale": ("X", "By default 1/sqrt(head_dim)."),
-        "window": ("N", "With --causal: a query sees only the N keys that end at its own."),
+        "window": ("N", "With --causal: a sliding window of the last N keys."),
         "softcap": ("X", "A score becomes X * tanh(score / X)."),
-        "sinks": ("", "Take a logit for each head, which joins the softmax and has no value."),
+        "sinks": ("", "Take an attention sink: one extra softmax logit for each head."),
         "lse": ("", "Also return each row's log-sum-exp."),
-        "varlen": ("", "Sequences lie end to end, and --seq-q and --seq-kv are the longest."),
-        "page_size": ("N", "Keys and values lie in pages of N, found through a table."),
+        "varlen": ("", "Sequences are concatenated. --seq-q and --seq-kv are then the longest lengths."),
+        "page_size": ("N", "Use a paged KV cache, with N tokens in a page."),
     },
 }
 
@@ -104,7 +107,7 @@ _SETTINGS = {
     ),
     "schedule": _option(
         list[str] | None, "FIELDS",
-        "Given fields: tile_m=128,stages=4 or JSON, or a file of them. 'tileproof rules' lists the fields.",
+        "Fix some fields: tile_m=128,stages=4, JSON, or a file. 'tileproof rules' lists the fields.",
         "--schedule", "-s",
     ),
     "minimize": _option(str | None, "WHAT", "time (the default), shared_bytes or an expression.", "--minimize"),
@@ -121,7 +124,7 @@ def takes_problem(
     for section, options in OPERATION_OPTIONS.items():
         for name, (value, help) in options.items():
             flag = f"--{name.replace('_', '-')}"
-            spelt = [flag if value else f"{flag}/--no-{name}", *([f"-{name}"] if len(name) == 1 else [])]
+            spelt = [flag if value else f"{flag}/--no-{flag[2:]}", *([f"-{name}"] if len(name) == 1 else [])]
             kind = list[str] | None if name in _REPEATED else str | None if value else bool | None
             shared[name] = _option(kind, value or None, help, *_REPEATED.get(name, spelt), section=section)
 

@@ -30,7 +30,10 @@ def verify_triton(
         list[str] | None, typer.Option(metavar="NAME", help="An index tensor with no two elements alike.")
     ] = None,
     target: Annotated[
-        str, typer.Option("--target", "-t", metavar="GPU", help="What the wrapper sees.")
+        str,
+        typer.Option(
+            "--target", "-t", metavar="GPU", help="The GPU that the wrapper's tensors claim to be on."
+        ),
     ] = "h100",
     budget: Annotated[
         float | None, typer.Option(metavar="UNITS", help="Work, in about seconds. By default 60.")
