@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from tileproof.constraints.expr import FALSE, Expr, all_of, implies, lift, maximum, minimum, select
 from tileproof.constraints.rule import Rule
@@ -13,7 +13,7 @@ from tileproof.planner.tile.access import Access
 from tileproof.planner.tile.bindings import Bindings
 from tileproof.planner.tile.copies import SECTOR_BYTES, Boxing, tile_map
 from tileproof.planner.tile.cost import Work
-from tileproof.planner.tile.fields import known
+from tileproof.planner.tile.fields import InstructionChoice, known
 from tileproof.planner.tile.fragments import Accumulator, Finish, Piecewise, converted, store_fragments
 from tileproof.planner.tile.program import GlobalTensor, TilePart
 from tileproof.planner.tile.reads import first_registers
@@ -26,6 +26,7 @@ from tileproof.targets.dtypes import itemsize
 STAGING_ROWS = 16  # what one warp holds of an mma or wgmma accumulator
 PARTIAL_BYTES = 4  # split-K partial sums are f32 or i32
 _LANES_PER_CLOCK = 128
+_TEAM_BARRIER = 2  # the first warpgroup's; the pipeline has those below
 _PIECE_REGISTERS = 32  # whose other inputs are loaded together
 
 
@@ -59,7 +60,10 @@ def store_direct(k: Builder, acc: Accumulator, finish: Finish | Piecewise, out: 
 
 @dataclass(eq=False)
 class Epilogue(TilePart):
-    """Stores a tensor-core accumulator. Each warp stages in slots of its own, so that none waits for another."""
+    """Stores a tensor-core accumulator. Each warp stages in slots of its own, so that none waits for another.
+
+    A warp of a swapped wgmma holds only 16 columns, so there the warpgroup stages whole rows together.
+    """
 
     suffix: str
     out: GlobalTensor
@@ -82,9 +86,12 @@ class Epilogue(TilePart):
     pitch: Expr | None = None
     """What each row of `out` starts and ends on a multiple of, where that is not its length."""
     boxing: Boxing | None = None
+    instruction: InstructionChoice | None = None
+    """Where it can be a swapped one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.swapped = self.instruction.swapped if self.instruction else FALSE
         self.size, self.staged = itemsize(self.out.dtype), self.path != "direct"
         self.cols = self.out.shape[-1] if self.pitch is None else self.pitch
         Access(self.t, self.suffix, "the output", self.path, self.vector, self.cols, self.size)
@@ -93,7 +100,7 @@ class Epilogue(TilePart):
     def _staging(self) -> SharedTile:
         span, by_tma = panel_span(self.warp_cols * self.size, self.widest), self.path == "tma"
         # With two slots, one fills while TMA drains the other.
-        several = self.several_pieces_down | (self.warp_cols * self.size != span)
+        several = self.swapped | self.several_pieces_down | (self.warp_cols * self.size != span)
         slots = self.t.roles.consumer_warps * select(by_tma & several, 2, select(self.staged, 1, 0))
         align = select(by_tma, maximum(span * ATOM_ROWS, BANK_LINE_BYTES), CHUNK_BYTES)
         return self._tile(
@@ -115,14 +122,19 @@ class Epilogue(TilePart):
         )
         sentence = "A staged row of results holds whole vectors."
         yield Rule("staging_rows", "lowering", sentence, implies(self.staged, self._holds_vectors))
+        if self.instruction and self.swapped is not FALSE:
+            sentence = "A swapped wgmma's results are staged only as 16-bit elements, 16 rows at a time."
+            whole = (self.instruction.width % STAGING_ROWS == 0) & (self.size == 2)
+            yield Rule("swapped_staging", "lowering", sentence, implies(self.staged & self.swapped, whole))
 
     @property
     def _holds_vectors(self) -> Expr:
         return self.warp_cols * self.size % CHUNK_BYTES == 0
 
     def _piece_bytes(self, size: Expr) -> Expr:
-        """Of a row, stored at once. Four lanes hold each row of an accumulator."""
-        return select(self.staged, self.staging.span, 4 * minimum(self.vector, 2) * size)
+        """Of a row, stored at once. Four lanes hold each row of an accumulator, and eight each column."""
+        direct = select(self.swapped, 8, 4 * minimum(self.vector, 2))
+        return select(self.staged, self.staging.span, direct * size)
 
     def work(self) -> Work:
         rows, cols = self.out.shape[-2] if self.rows is None else self.rows, self.cols
@@ -146,42 +158,64 @@ class Epilogue(TilePart):
 
     def store(self, acc: Accumulator, finish: Finish | Piecewise, out: Window) -> None:
         """Call `drain` before the kernel ends."""
-        k, tile, warps = self.k, self.staging, int(self.t.roles.consumer_warps)
+        k = self.k
         if not known(self.staged):
             store_direct(k, acc, finish, out, int(self.vector))
             return
-        warp, slots, per_piece = (
-            k.warp % warps,
-            int(tile.slots) // warps,
-            STAGING_ROWS * int(tile.cols) // WARP,
-        )
-        pieces = acc.layout.registers // per_piece
-        with k.unrolled("piece", pieces) as piece:
-            first = piece * per_piece
-            row, col = acc.layout(acc.lane // WARP * WARP, first)
-            corner = out.shifted(k.let("piece_row", acc.row + row), k.let("piece_col", acc.col + col))
-            values = Piecewise.of(finish).piece(first, per_piece)
-            if known(self.path) == "staged":
-                store_fragments(acc, values, first, per_piece, tile, warp)
-                k.warp_barrier()
-                threads = ThreadLayout.along_panels(tile, int(self.vector), k.lane, WARP)
-                self._copy_out(threads, warp, corner, True)
-                k.warp_barrier()
-                return
-            slot = k.let("staging_slot", warp * slots + piece % slots)
-            # After an odd number of pieces the last store read the slot that the next tile fills first.
-            reuses_last = (piece == 0) & (pieces % slots != 0)
-            with k.when((k.lane == 0) & reuses_last):
+        pieces, together = acc.layout.registers // self._per_piece, self._team // WARP
+        rest = pieces % together
+        with k.unrolled("piece", pieces - rest, step=together) as piece:
+            self._stage(acc, Piecewise.of(finish), out, piece, together)
+        if rest:
+            self._stage(acc, Piecewise.of(finish), out, lift(pieces - rest), rest)
+
+    @property
+    def _team(self) -> int:
+        """The threads that stage a piece together. They have as many slots as their warps would."""
+        return 4 * WARP if known(self.swapped) else WARP
+
+    @property
+    def _per_piece(self) -> int:
+        return STAGING_ROWS * int(self.staging.cols) // self._team
+
+    def _stage(self, acc: Accumulator, finish: Piecewise, out: Window, piece: Expr, count: int) -> None:
+        """`count` pieces from `piece` on, between one pair of barriers."""
+        k, tile, warps, team = self.k, self.staging, int(self.t.roles.consumer_warps), self._team
+        together, turns, member = team // WARP, int(tile.slots) // warps, k.thread % team
+        own, by_tma = k.warp % warps // together, known(self.path) == "tma"
+        meet = k.warp_barrier if team == WARP else partial(k.barrier, own + _TEAM_BARRIER, team)
+        slot = k.let("staging_slot", (own * turns + piece // together % turns) * together)
+        firsts = [(piece + at) * self._per_piece for at in range(count)]
+        corners = [acc.layout(acc.lane // team * team, first) for first in firsts]
+        windows = [
+            out.shifted(k.let("piece_row", acc.row + row), k.let("piece_col", acc.col + col))
+            for row, col in corners
+        ]
+        values = finish.piece(firsts[0], self._per_piece)
+        if by_tma:
+            # After an odd number of turns the last store read the slot that the next tile fills first.
+            odd = -(-acc.layout.registers // (self._per_piece * together)) % turns != 0
+            with k.when((member == 0) & (piece == 0) & odd):
                 k.tma_store_wait(0)
-            with k.when((k.lane == 0) & ~reuses_last):
-                k.tma_store_wait(slots - 1)
-            k.warp_barrier()
-            store_fragments(acc, values, first, per_piece, tile, slot)
-            k.proxy_fence()
-            k.warp_barrier()
-            with k.when(k.lane == 0):
-                k.tma_store(self._map, corner.coords(0, 0), tile.corner(slot, 0, 0))
-                k.tma_store_commit()
+            with k.when((member == 0) & ~((piece == 0) & odd)):
+                k.tma_store_wait(turns - 1)
+            meet()
+        for at, first in enumerate(firsts):
+            values = finish.piece(first, self._per_piece) if at else values
+            store_fragments(acc, values, first, self._per_piece, tile, slot + at)
+        if not by_tma:
+            meet()
+            threads = ThreadLayout.along_panels(tile, int(self.vector), member, team)
+            for at, window in enumerate(windows):
+                self._copy_out(threads, slot + at, window, True)
+            meet()
+            return
+        k.proxy_fence()
+        meet()
+        with k.when(member == 0):
+            for at, window in enumerate(windows):
+                k.tma_store(self._map, window.coords(0, 0), tile.corner(slot + at, 0, 0))
+            k.tma_store_commit()
 
     def drain(self) -> None:
         """Shared memory must outlive the TMA stores that read it."""

@@ -23,6 +23,8 @@ from tileproof.targets.instruction import Instruction
 from tileproof.targets.target import Feature, Target
 
 NO_INSTRUCTION = "none"
+SWAPPED = "_swapped"
+"""After a wgmma's name: it takes B as its left operand, so its 64 rows lie along n and its width along m."""
 
 
 class Fields:
@@ -79,8 +81,24 @@ class InstructionChoice:
         return self.offered[known(self.var)]
 
     @property
+    def swapped(self) -> Expr:
+        flags = {name: int(name.endswith(SWAPPED)) for name in self.offered or (NO_INSTRUCTION,)}
+        return table(self.var, flags) == 1
+
+    @property
     def shape(self) -> tuple[Expr, Expr, Expr]:
-        return self._property("m"), self._property("n"), self._property("k")
+        """Along the tile's m, n and k."""
+        shapes = {
+            name: (item.n, item.m, item.k) if name.endswith(SWAPPED) else (item.m, item.n, item.k)
+            for name, item in self.offered.items()
+        } or {NO_INSTRUCTION: (1, 1, 1)}
+        m, n, k = (table(self.var, {name: shape[at] for name, shape in shapes.items()}) for at in range(3))
+        return m, n, k
+
+    @property
+    def width(self) -> Expr:
+        """Its own n, swapped or not."""
+        return self._property("n")
 
     @property
     def lanes(self) -> Expr:

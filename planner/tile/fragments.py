@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from tileproof.constraints.expr import Expr, ExprLike, lift
@@ -48,6 +49,11 @@ class Accumulator:
     def warp_corner(self) -> tuple[Expr, Expr]:
         row, col = self.layout(self.lane // WARP * WARP, 0)
         return self.row + row, self.col + col
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether its warps lie side by side, as those of a swapped wgmma do."""
+        return self.layout.lanes > WARP and self.layout(WARP, 0)[1] > 0
 
     @property
     def run(self) -> int:
@@ -111,10 +117,10 @@ def store_fragments(
     by_matrix = tile.t.target.has("stmatrix") and tile.size == 2
     matrices = 2 if int(tile.cols) % 16 else 4  # four lie side by side, and must not wrap to the rows below
     width = 2 * matrices if by_matrix else acc.run
+    store = partial(k.store_matrix, transpose=acc.is_transposed) if by_matrix else k.store
+    left = acc.layout(acc.lane // WARP * WARP, 0)[1]
     with k.unrolled("i", count, step=width) as i:
         result = converted(k, tile.dtype, finish, first + i, width).part()
         row, col = _matrix_origin(acc.layout, i, k.lane, matrices, 2) if by_matrix else acc.layout(k.lane, i)
         row = lift(top) + row + (k.lane % ATOM_ROWS if by_matrix else 0)
-        (k.store_matrix if by_matrix else k.store)(
-            tile.at(slot, k.let("row", row), k.let("col", col)), result
-        )
+        store(tile.at(slot, k.let("row", row), k.let("col", left + col)), result)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from tileproof.constraints.expr import (
     FALSE,
@@ -35,11 +35,12 @@ from tileproof.planner.tile.tiles import LDMATRIX_ROWS, SharedTile
 if TYPE_CHECKING:
     from tileproof.planner.tile.fragment_conversion import FragmentConversion
 
-_WGMMA_ROWS = 64
 _FULL_RATE_WIDTH = 64  # fetching its left operand from registers slows a narrower wgmma
 _WGMMA_OPERAND_WORDS = 4  # of a left operand that is in registers
 # Here ptxas builds an FP8 mma.sync from f16 ones, and keeps the operands in both types.
 _FP8_MMA_BY_F16 = ("sm_90", "sm_100", "sm_103")
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -109,6 +110,7 @@ class TensorCoreProduct(TileProduct):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.is_wgmma = self.instruction.is_a("wgmma")
+        self.swap = self.instruction.swapped
         self.held: RegisterArray | None = None
 
     @property
@@ -155,11 +157,11 @@ class TensorCoreProduct(TileProduct):
         return select(self.is_wgmma, 1, ways)
 
     def work(self) -> Work:
-        a, b, (rows, cols), (_, width, _) = self.a, self.b, self.warp_tile, self.instruction.shape
+        a, b, (rows, cols), (height, width, _) = self.a, self.b, self.warp_tile, self.instruction.shape
         # Each issuer reads its own rows of A and columns of B, and each wgmma reads both for itself.
         reads: Sequence[Expr] = (
             select(self.a_in_registers, 0, a.nbytes * (b.extent // select(self.is_wgmma, width, cols))),
-            b.nbytes * (a.extent // select(self.is_wgmma, _WGMMA_ROWS, rows)),
+            b.nbytes * (a.extent // select(self.is_wgmma, height, rows)),
         )
         reads = tuple(select(by.when, 0, n) if by else n for n, by in zip(reads, self.converted, strict=True))
         # A read of one element for each lane takes a whole turn of the banks, like an ldmatrix of 128 bytes.
@@ -175,7 +177,8 @@ class TensorCoreProduct(TileProduct):
 
     def accumulator(self, name: str) -> Accumulator:
         k, shape, (rows, cols) = self.k, self.instruction.chosen, map(int, self.warp_tile)
-        layout, issuer, down = shape.d.tiled(rows, cols), k.thread // shape.lanes, self.a.extent // rows
+        layout = shape.d.tiled(cols, rows).transposed() if known(self.swap) else shape.d.tiled(rows, cols)
+        issuer, down = k.thread // shape.lanes, self.a.extent // rows
         array = k.registers(name, shape.acc_dtype, layout.registers)
         if self.promotes or not known(self.is_wgmma):  # else the very first instruction overwrites
             array.fill(0)
@@ -197,13 +200,15 @@ class TensorCoreProduct(TileProduct):
 
     def multiply(self, acc: Accumulator, slot: Expr, is_first: Expr) -> None:
         k, shape, depth = self.k, self.instruction.chosen, int(self.b.depth)
-        down, across = int(self.warp_tile[0]) // shape.m, int(self.warp_tile[1]) // shape.n
+        # From here on, rows and columns are the instruction's own.
+        (rows, cols), (row, col) = self._in_order(*self.warp_tile), self._in_order(acc.row, acc.col)
+        down, across = int(rows) // shape.m, int(cols) // shape.n
         if not known(self.is_wgmma):
             if is_first is TRUE:
                 acc.array.fill(0)
             self._mma(acc, slot, down, across)
         elif not self.promotes:
-            self._wgmma(acc.array, slot, is_first, (acc.row, acc.col, 0), (down, across, depth))
+            self._wgmma(acc.array, slot, is_first, (row, col, 0), (down, across, depth))
         else:
             terms = max(size for size in range(shape.k, PROMOTED_TERMS + 1, shape.k) if depth % size == 0)
             with (
@@ -212,10 +217,13 @@ class TensorCoreProduct(TileProduct):
                 k.unrolled("j", across) as j,
             ):
                 sums = k.registers("sums", "f32", shape.d.registers)
-                corner = (acc.row + i * shape.m, acc.col + j * shape.n, first)
+                corner = (row + i * shape.m, col + j * shape.n, first)
                 self._wgmma(sums, slot, TRUE, corner, (1, 1, terms))
                 k.wgmma_wait(0, sums)
                 self._promote(acc, i * across + j, sums)
+
+    def _in_order(self, of_a: T, of_b: T) -> tuple[T, T]:
+        return (of_b, of_a) if known(self.swap) else (of_a, of_b)
 
     def wait(self, pending: int, *accumulators: Accumulator) -> None:
         if known(self.is_wgmma) and not self.promotes:
@@ -231,12 +239,13 @@ class TensorCoreProduct(TileProduct):
     ) -> None:
         """One committed group: `extent` counts instructions down and across, and elements of K."""
         k, shape, (row, col, first), (down, across, depth) = self.k, self.instruction.chosen, corner, extent
+        left, right = self._in_order(self.a, self.b)
         k.wgmma_fence(result, *([self.held] if self.held else []))
         with k.unrolled("d", depth // shape.k) as d, k.unrolled("i", down) as i, k.unrolled("j", across) as j:
             inner = d * shape.k + first
             a: Fragment | MatrixDescriptor
-            a = self._held_part(i, d) if self.held else self.a.descriptor(slot, row + i * shape.m, inner)
-            b = self.b.descriptor(slot, col + j * shape.n, inner)
+            a = self._held_part(i, d) if self.held else left.descriptor(slot, row + i * shape.m, inner)
+            b = right.descriptor(slot, col + j * shape.n, inner)
             part = result.part((i * across + j) * shape.d.registers, shape.d.registers)
             k.wgmma(shape, part, a, b, ~is_first | (d > 0))
         k.wgmma_commit()

@@ -9,7 +9,7 @@ from tileproof.planner.kernels.contraction.sources import Source
 from tileproof.planner.operations.formulas.contraction import Contraction, Dim
 from tileproof.planner.tile.axes import Axes
 from tileproof.planner.tile.bindings import Bindings
-from tileproof.planner.tile.fields import NO_INSTRUCTION, InstructionChoice
+from tileproof.planner.tile.fields import NO_INSTRUCTION, SWAPPED, InstructionChoice
 from tileproof.planner.tile.program import TileProgram
 from tileproof.planner.tile.roles import role_fields
 from tileproof.planner.tile.schedulers import GRID_ORDERS
@@ -17,6 +17,7 @@ from tileproof.targets import instructions
 from tileproof.targets.dtypes import bits, itemsize
 
 _MAX_TILE = 8192
+_POWERS = (16, 32, 64, 128, 256)
 _BOX_SIDES = (256, 128, 64, 32, 16, 8, 4, 2, 1)
 
 
@@ -46,6 +47,10 @@ class ContractionFields:
     def _tiling(self) -> None:
         c, target, fields, number = self.c, self.t.target, self.t.fields, self.t.fields.number
         offered = instructions(target, c.multiplied_dtype, c.acc_dtype)
+        offered = {
+            **offered,
+            **{name + SWAPPED: item for name, item in offered.items() if item.family == "wgmma"},
+        }
         families = {instruction.family for instruction in offered.values()}
         self.by_fma = "fma" in families
         if self.by_fma:
@@ -53,9 +58,10 @@ class ContractionFields:
             warp_m = warp_n = [128, 64, 32, 16, 8, 4, 2]
             depths = [16, 32, 8]
         else:
-            heights = [128, 256, 64, *[192] * ("wgmma" in families), 32, 16]
             widths = list(range(256, 15, -16)) if "wgmma" in families else [256, 128, 64, 32, 16]
-            warp_m, warp_n = [64, 128, 32, 16], [*widths, 8]
+            heights = list(dict.fromkeys([128, 256, 64, *widths]))
+            swapped = widths if "wgmma" in families else []
+            warp_m, warp_n = list(dict.fromkeys([64, 128, 32, 16, *swapped])), [*widths, 8]
             depths = [row_bytes // itemsize(c.multiplied_dtype) for row_bytes in (128, 64, 256, 512)]
         self.tile_m = number("tile_m", 1, _MAX_TILE, heights, "Rows of the output that a block computes.")
         self.tile_n = number("tile_n", 1, _MAX_TILE, widths, "Columns of the output that a block computes.")
@@ -76,11 +82,14 @@ class ContractionFields:
             for name, item in offered.items()
             if item.k == deepest[item.family] and item.n in (1, *warp_n)
         ]
-        tried.sort(key=lambda name: (-offered[name].lanes, -offered[name].n))
+        tried.sort(key=lambda name: (-offered[name].lanes, name.endswith(SWAPPED), -offered[name].n))
         names = tuple(offered) or (NO_INSTRUCTION,)
         var = fields.one_of("instruction", names, "The multiply-add instruction.", tried or names)
         self.instruction = InstructionChoice(var, offered)
         self.is_wgmma, self.is_mma = map(self.instruction.is_a, ("wgmma", "mma"))
+        self.swap = self.instruction.swapped
+        self.warp_width = select(self.swap, self.warp_tile_m, self.warp_tile_n)
+        """The side of a warp tile that lies along the instruction's own n."""
         self.roles = role_fields(
             fields,
             warps=(12, 8, 4, 16, 9, 5, 2) if tma else (8, 4, 2),
@@ -173,11 +182,11 @@ class ContractionFields:
     def pruning(self) -> Iterator[Rule]:
         roles, ring = self.roles, self.has_ring
         if not self.c.promotes:
-            widest = implies(self.is_wgmma, self.instruction.shape[1] == self.warp_tile_n)
+            widest = implies(self.is_wgmma, self.instruction.width == self.warp_width)
             yield pruning("widest_wgmma", "One wgmma covers the warp tile's width.", widest)
         yield pruning("wgmma_has_ring", "wgmma is fed by a producer warp.", implies(self.is_wgmma, ring))
         small = (self.warp_tile_m <= 64) & self.warp_tile_n.is_in((8, 16, 32, 64))
-        powers = self.tile_n.is_in((16, 32, 64, 128, 256)) & (self.tile_m != 192)
+        powers = self.tile_n.is_in(_POWERS) & self.tile_m.is_in(_POWERS)
         sentence = "With mma.sync, tiles are powers of two and a warp's share is small."
         yield pruning("mma_tiles", sentence, implies(self.is_mma, small & powers))
         sentence = "A persistent kernel has a producer warp."

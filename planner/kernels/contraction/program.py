@@ -196,7 +196,11 @@ class ContractionProgram(TileProgram):
 
     def _scale_count(self, scales: BlockScales) -> Expr:
         f = self.f
-        return scales.count(f.cols, f.warp_tile_m // select(f.is_wgmma, 4, 1), f.warp_tile_n)
+        return select(
+            f.swap,
+            scales.count(f.rows, f.warp_tile_n // 4, f.warp_tile_m),
+            scales.count(f.cols, f.warp_tile_m // select(f.is_wgmma, 4, 1), f.warp_tile_n),
+        )
 
     def work(self) -> Work:
         work = sum((each.work(self.f.depth, self._scale_count(each)) for each in self.scales), super().work())
@@ -237,6 +241,7 @@ class ContractionProgram(TileProgram):
 
     def derived(self) -> dict[str, Expr]:
         found = {"family": self.f.instruction.family, "k_steps": self.scheduler.k_steps}
+        found["swap"] = select(self.f.swap, 1, 0)
         found |= {
             f"instruction_{axis}": size for axis, size in zip("mnk", self.f.instruction.shape, strict=True)
         }
@@ -250,5 +255,5 @@ class ContractionProgram(TileProgram):
         f = self.f
         return (
             f"{self.op} for {self.target.name}: tile {f.tile_m}x{f.tile_n}x{f.tile_k}, "
-            f"warp tile {f.warp_tile_m}x{f.warp_tile_n}, {f.instruction.chosen.name}, {f.stages} stages"
+            f"warp tile {f.warp_tile_m}x{f.warp_tile_n}, {known(f.instruction.var)}, {f.stages} stages"
         )

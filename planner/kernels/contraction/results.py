@@ -65,7 +65,7 @@ class Results(TilePart):
         self.epilogue = (
             BoundEpilogue(*given, f.bindings, **options)
             if f.by_fma
-            else Epilogue(*given, several_pieces_down=tall, **options)
+            else Epilogue(*given, several_pieces_down=tall, instruction=f.instruction, **options)
         )
 
     @property
@@ -104,10 +104,15 @@ class Results(TilePart):
     def registers(self) -> Expr:
         """For what the formula reads beside the sums: a warp's columns at once, or a piece of the tile."""
         f, views = self.t.f, [self.t.views[read] for read in self.pointwise.widths]
-        across = [view for view in views if view.names & f.cols.names and not f.by_fma]
-        return total(
-            16 if view.names & f.rows.names else f.warp_tile_n * view.tensor.size // 16 for view in across
-        )
+
+        def held(across: Axes, down: Axes, piece: int) -> Expr:
+            return total(
+                piece if view.names & down.names else f.warp_width * view.tensor.size // 16
+                for view in views
+                if view.names & across.names and not f.by_fma
+            )
+
+        return select(f.swap, held(f.rows, f.cols, 32), held(f.cols, f.rows, 16))
 
     def start(self, acc: Accumulator, tile: OutputTile) -> None:
         """Call it before the steps."""
