@@ -182,6 +182,8 @@ class TensorCoreProduct(TileProduct):
         array = k.registers(name, shape.acc_dtype, layout.registers)
         if self.promotes or not known(self.is_wgmma):  # else the very first instruction overwrites
             array.fill(0)
+        if self.promotes and known(self.is_wgmma):  # the printer may zero it, so not on every step
+            self._sums = k.registers("sums", "f32", shape.d.registers)
         row, col = issuer % down * rows, issuer // down % (self.b.extent // cols) * cols
         return Accumulator(
             array, layout, k.thread % shape.lanes, k.let("warp_row", row), k.let("warp_col", col)
@@ -216,11 +218,10 @@ class TensorCoreProduct(TileProduct):
                 k.unrolled("i", down) as i,
                 k.unrolled("j", across) as j,
             ):
-                sums = k.registers("sums", "f32", shape.d.registers)
                 corner = (row + i * shape.m, col + j * shape.n, first)
-                self._wgmma(sums, slot, TRUE, corner, (1, 1, terms))
-                k.wgmma_wait(0, sums)
-                self._promote(acc, i * across + j, sums)
+                self._wgmma(self._sums, slot, TRUE, corner, (1, 1, terms))
+                k.wgmma_wait(0, self._sums)
+                self._promote(acc, i * across + j, self._sums)
 
     def _in_order(self, of_a: T, of_b: T) -> tuple[T, T]:
         return (of_b, of_a) if known(self.swap) else (of_a, of_b)

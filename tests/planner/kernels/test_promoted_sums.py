@@ -16,6 +16,13 @@ def test_the_sums_start_defined_and_a_loop_of_plain_steps_pays_nothing():
     assert "float acc[16];" in RING.kernel().source
 
 
+def test_defining_them_costs_a_full_tile_no_spill():
+    formula = "out[m,n] = sum(a[m,k] * sa[m,k//128] * b[n,k] * sb[n//128,k//128])"
+    op = tp.Compute(formula, dict.fromkeys("mnk", 4096), "e4m3", dtypes={"sa": "f32", "sb": "f32"})
+    where = {"tile_m": 128, "tile_n": 256, "instruction": "wgmma_64x128x32"}
+    assert tp.lower(tp.plan(op, "h100", where=where)).compile().spill_bytes == 0
+
+
 @pytest.mark.gpu
 def test_every_sum_is_its_own_on_a_gpu():
     report = tp.validate(ONE_STEP.kernel(), "gpu", timed=False)
