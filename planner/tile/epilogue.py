@@ -120,7 +120,7 @@ class Epilogue(TilePart):
             lift(dtype in ("f32", "f16", "i32") or bool(instructions(target, dtype))),
             detail=lambda _: f"{target.name} ({target.arch}) cannot convert to {dtype}",
         )
-        sentence = "A staged row of results holds whole vectors."
+        sentence = "A row of the staging buffer holds a whole number of vector stores."
         yield Rule("staging_rows", "lowering", sentence, implies(self.staged, self._holds_vectors))
         if self.instruction and self.swapped is not FALSE:
             sentence = "A swapped wgmma's results are staged only as 16-bit elements, 16 rows at a time."
@@ -245,7 +245,7 @@ class BoundEpilogue(Epilogue):
         yield Rule(
             "store_from_registers",
             "hardware",
-            "A direct store is bound as the compute stage is, since a thread can only store its own registers.",
+            "A direct store has the compute phase's bindings: a thread stores only its own registers.",
             self.staged | all_of(*(store == compute for store, compute in pairs)),
             definition=True,
         )

@@ -182,8 +182,9 @@ class TensorCoreProduct(TileProduct):
         array = k.registers(name, shape.acc_dtype, layout.registers)
         if self.promotes or not known(self.is_wgmma):  # else the very first instruction overwrites
             array.fill(0)
-        if self.promotes and known(self.is_wgmma):  # the printer may zero it, so not on every step
+        if self.promotes and known(self.is_wgmma):
             self._sums = k.registers("sums", "f32", shape.d.registers)
+            self._sums.fill(0)  # so that ptxas does not keep its registers from the kernel's start
         row, col = issuer % down * rows, issuer // down % (self.b.extent // cols) * cols
         return Accumulator(
             array, layout, k.thread % shape.lanes, k.let("warp_row", row), k.let("warp_col", col)

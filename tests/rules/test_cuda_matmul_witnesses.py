@@ -114,6 +114,8 @@ def memory():
     yield Witness("vector_alignment_c", MMA.of(n=63).but(loads("sync", 1)), simulator, "misaligned")
     two_wide = FMA.but(thread_tiles(4, 1, 16, 2), vector_b=2, swizzle=0)
     yield Witness("staging_rows", two_wide.but(store="staged"), simulator, "misaligned")
+    swapped = RING.of(m=24, n=64).but(tile(24, 64), instruction="wgmma_64x24x16_swapped", store="staged")
+    yield Witness("swapped_staging", swapped, simulator, WRONG)
     yield Witness("partials_direct", MMA.but(split_k=2, store="staged"), simulator, WRONG)
     reused = RING.of(m=1024, n=32, k=32).but(store="staged", reuse_shared=1, grid_order="persistent")
     one_sm = changed("h100", sm_count=1)

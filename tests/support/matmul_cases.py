@@ -116,6 +116,12 @@ def _tensor_core_pins(rng, op, target, kind):
             rng, op, ("direct", "staged", "tma", "tma") if target.has("tma") else ("direct", "staged")
         ),
     }
+    if family == "wgmma" and random.Random(repr(pins)).random() < 0.4:
+        pins["instruction"] += "_swapped"
+        for name in ("tile", "warp_tile"):
+            pins[f"{name}_m"], pins[f"{name}_n"] = pins[f"{name}_n"], pins[f"{name}_m"]
+        if itemsize(op.out_dtype) != 2 or instruction.n % 16:
+            pins["store"] = "direct"
     if pipeline == "tma":
         pins["producer_warps"] = rng.choice((1, 4))
         if target.has("multicast"):

@@ -149,11 +149,11 @@ class Operands:
     def _is_scalar(self, registers: Registers) -> bool:
         return registers.count == 1 and bits(registers.dtype) == 32 and registers not in self._pinned
 
-    def declaration(self, registers: Registers, zeroed: bool = False) -> str:
+    def declaration(self, registers: Registers) -> str:
         declared = f"{word_type(registers.dtype)} {self.names('registers', registers.name)}"
         declared += "" if self._is_scalar(registers) else f"[{registers.words}]"
         if bits(registers.dtype) == 32:
-            return f"{declared} = {{}};" if zeroed else f"{declared};"
+            return f"{declared};"
         # Setting one field reads the whole word, so packed words start defined.
         return f"{declared} = {{}};  // {registers.count} x {registers.dtype}"
 

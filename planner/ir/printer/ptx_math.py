@@ -73,6 +73,18 @@ def wgmma(
     )
 
 
+def never(helpers: Helpers) -> str:
+    return helpers.function(
+        "never",
+        "False, since a wgmma needs shared memory, but not to ptxas. It then keeps every result of an array.",
+        "",
+        "unsigned bytes;",
+        asm("mov.u32 %0, %%dynamic_smem_size;", ['"=r"(bytes)'], pure=True),
+        "return bytes == 0;",
+        returns="bool",
+    )
+
+
 def descriptor(helpers: Helpers) -> str:
     return helpers.function(
         "descriptor",

@@ -35,7 +35,7 @@ def _space(address: Address) -> str:
 def _awaited_twice(body: Sequence[s.AnyStatement]) -> set[Registers]:
     """The arrays that can get two results of wgmma with no loop between.
 
-    If nothing else has written such an array, ptxas 13.0 can take the second result for the first.
+    Where ptxas 13.0 sees that a wgmma overwrites such an array, it can take the second result for the first.
     """
     found: set[Registers] = set()
 
@@ -65,7 +65,7 @@ class Body:
         self.cursors: dict[str, str] = {}
         """The declaration of each ring cursor that the text uses."""
         self._filling: dict[Ring, Expr] = {}
-        self._zeroed = _awaited_twice(program.body)
+        self._reused = _awaited_twice(program.body)
 
     def lines(self, body: Sequence[s.AnyStatement]) -> list[str]:
         lines: list[str] = []
@@ -150,7 +150,7 @@ class Body:
         text, helpers = self.text, self.helpers
         match statement:
             case s.Declare(registers):
-                return [text.declaration(registers, registers in self._zeroed)]
+                return [text.declaration(registers)]
             case s.Assign():
                 temporaries, line = assignment(text, statement)
                 return ["{", *indent([*temporaries, line]), "}"] if temporaries else [line]
@@ -230,7 +230,10 @@ class Body:
         held = text.words(a) if isinstance(a, Fragment) else None
         function = ptx_math.wgmma(self.helpers, wgmma.instruction, text.words(wgmma.d), held, k_major)
         first = text.fragment(a) if isinstance(a, Fragment) else text.descriptor(a)
-        return call(function, text.fragment(wgmma.d), first, text.descriptor(b), text(wgmma.accumulate))
+        accumulate = text(wgmma.accumulate)
+        if wgmma.d.registers in self._reused:
+            accumulate = f"({accumulate}) || {ptx_math.never(self.helpers)}()"
+        return call(function, text.fragment(wgmma.d), first, text.descriptor(b), accumulate)
 
     def _tma_load(self, load: s.TmaLoad) -> list[str]:
         if not isinstance(load.signal, Ring):

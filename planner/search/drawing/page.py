@@ -12,6 +12,7 @@ from tileproof.planner.files import PathLike, write_text
 from tileproof.planner.search.drawing import bars, lanes
 from tileproof.planner.search.drawing.markup import Content, Markup, join, section, tag
 from tileproof.planner.search.drawing.tiles import tiles
+from tileproof.planner.tile.fields import SWAPPED
 from tileproof.targets.instruction import Instruction
 
 _USES = {"instruction": "", "qk_instruction": "the scores", "pv_instruction": "the output"}
@@ -72,7 +73,8 @@ def draw_plan(plan: Planned, exact: bool = True) -> Iterator[Content]:
 
 
 def _chosen(schedule: Mapping[str, Any], known: Mapping[str, Instruction]) -> dict[str, Instruction]:
-    return {use: known[schedule[name]] for name, use in _USES.items() if schedule.get(name) in known}
+    names = {use: str(schedule.get(field)).removesuffix(SWAPPED) for field, use in _USES.items()}
+    return {use: known[name] for use, name in names.items() if name in known}
 
 
 def draw_tiles(plan: Planned, title: str = "Tiles") -> Markup:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tileproof.planner.operations import Operation
 from tileproof.planner.search.drawing.markup import INK, RED, Markup, figure, rect, section, svg, tag
+from tileproof.planner.tile.fields import SWAPPED
 from tileproof.targets.instruction import Instruction
 
 _SIDE, _MARGIN = 250.0, 22.0
@@ -39,8 +40,9 @@ def tiles(op: Operation, schedule: Mapping[str, Any], instruction: Instruction |
     remark = f"Each belongs to one {issuer}."
     remark += f" {_count(producers, 'more warp')} only load{'s' * (producers == 1)}." if producers else ""
     panels.append(_panel(1, "Block tile", block, "warp tile", warp, (rows, cols), remark))
-    shape = instruction.m, instruction.n
-    remark = f"Each is one {instruction.name}, {instruction.k} deep."
+    swapped = str(schedule.get("instruction")).endswith(SWAPPED)
+    shape = (instruction.n, instruction.m) if swapped else (instruction.m, instruction.n)
+    remark = f"Each is one {instruction.name}{SWAPPED * swapped}, {instruction.k} deep."
     panels.append(_panel(2, "Warp tile", warp, "instruction tile", shape, (rows, cols), remark))
     return section(title, tag("div", panels, class_="row"))
 
