@@ -14,7 +14,14 @@ _NESTED = ("text_config", "llm_config", "language_config", "thinker_config")
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "dim", "n_embed")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_head_kv", "multi_query_group_num")
+_KV_HEADS = (
+    "num_key_value_heads",
+    "kv_n_heads",
+    "num_kv_heads",
+    "n_kv_heads",
+    "n_head_kv",
+    "multi_query_group_num",
+)
 _INNER = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "hidden_dim")
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _CHOSEN = (
@@ -27,9 +34,16 @@ _CHOSEN = (
     "top_k_experts",
 )
 _ACTIVATION = ("hidden_act", "hidden_activation", "activation_function", "activation")
+_GATES = {
+    **dict.fromkeys(("silu", "swish", "swiglu"), "silu"),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
+    "gelu": "gelu",
+    "relu": "relu",
+}
 _ENCODERS = r"bert|electra|mpnet|vit|dinov2"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-_SWITCHES = ("add_cross_attention", "use_bidirectional_attention")
+_OF_EVERY_FAMILY = {*_HIDDEN, *_HEADS, *_LAYERS, *_CHOSEN, "vocab_size", "sliding_window_pattern"}
+_SWITCHES = ("add_cross_attention", "use_bidirectional_attention", "multi_query")
 """They change the layers of a trusted family."""
 _HARMLESS = re.compile(
     r"token_(id|index|s)|drop|eps|rope_(theta|scaling|param|inter)|rotary|position|initializer|bias$|window|softcap"
@@ -46,7 +60,10 @@ _DEFAULT_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "int
 _DEFAULTS: Mapping[str, tuple[tuple[int, ...], Mapping[str, Any]]] = {
     "llama": ((4096, 32, 32, 11008, 32000), {"hidden_act": "silu"}),
     "mistral": ((4096, 32, 32, 14336, 32000), {"hidden_act": "silu", "num_key_value_heads": 8}),
-    "gemma3_text": ((2304, 26, 8, 9216, 262208), {"num_key_value_heads": 4, "head_dim": 256}),
+    "gemma3_text": (
+        (2304, 26, 8, 9216, 262208),
+        {"hidden_activation": "gelu_pytorch_tanh", "num_key_value_heads": 4, "head_dim": 256},
+    ),
 }
 
 
@@ -58,10 +75,11 @@ class _Experts(NamedTuple):
 
 
 class Config:
-    """The language model's settings. It remembers the keys that were asked for."""
+    """The language model's settings. It remembers the keys that were asked for, and those that gave a size."""
 
     def __init__(self, document: Mapping[str, Any]) -> None:
         self.asked: set[str] = set()
+        self.followed: set[str] = set()
         self.stated: set[str] = set()
         self.values: dict[str, Any] = {}
         level: Any = document
@@ -74,10 +92,10 @@ class Config:
             self.values = {**dict(zip(_DEFAULT_KEYS, sizes, strict=True)), **others, **self.values}
         for part in ("attn_config", "ffn_config"):
             if isinstance(self.values.get(part), Mapping):
+                inner = self.values.pop(part).items()
                 self.values |= {
-                    key: value for key, value in self.values.pop(part).items() if key != "model_type"
+                    key: value for key, value in inner if key != "model_type" and value is not None
                 }
-        self.values.setdefault("num_key_value_heads", self.values.get("kv_n_heads"))
 
     @property
     def family(self) -> str:
@@ -88,10 +106,34 @@ class Config:
         return max((value for key in _LAYERS if type(value := self.values.get(key)) is int), default=0)
 
     @property
-    def quantisation(self) -> str | None:
-        """The checkpoint's `quant_method`, if it is quantised."""
+    def quantisation(self) -> Mapping[str, Any]:
         settings = self.values.get("quantization_config")
-        return str(settings.get("quant_method")).lower() if isinstance(settings, Mapping) else None
+        return settings if isinstance(settings, Mapping) else {}
+
+    @property
+    def activation(self) -> str | None:
+        """Under the name that formulas have for it."""
+        return _GATES.get(self.text(*_ACTIVATION))
+
+    @property
+    def window(self) -> int:
+        """Of the layers that have a sliding one."""
+        window = self.values.get("sliding_window")
+        if "sliding_window" not in self.stated and self.family in TRUSTED:
+            window = TRUSTED[self.family].window
+        return (
+            window if type(window) is int and window > 0 and self.text("use_sliding_window") != "false" else 0
+        )
+
+    def windowed_layers(self, layers: int) -> int:
+        """How many have that window. Zero where the config does not tell which."""
+        kinds, family = self.values.get("layer_types"), TRUSTED.get(self.family)
+        period = family.full_every if family else None
+        if not self.window or period == 0:
+            return layers if self.window else 0
+        if isinstance(kinds, list):
+            return kinds[:layers].count("sliding_attention")
+        return layers - layers // self.number("sliding_window_pattern", default=period) if period else 0
 
     def chosen_experts(self, default: int | None = None) -> int:
         return self.number(*_CHOSEN, default=default)
@@ -104,6 +146,8 @@ class Config:
         unread = [key for key in self.values if key not in self.asked and not _HARMLESS.search(key)]
         if family and "auto_map" not in self.values:  # then transformers reads no other keys either
             unread = [key for key in _SWITCHES if self.values.get(key)]
+        if family:
+            unread += sorted(self.followed - family.keys - _OF_EVERY_FAMILY)
         if self.values.get("moe_layer_freq", 1) != 1:
             unread.append("moe_layer_freq")
         present = self.stated | self.values.keys()
@@ -121,11 +165,12 @@ class Config:
             )
         return found
 
-    def remarks(self) -> list[str]:
-        windowed = self.values.get("sliding_window") and self.text("use_sliding_window") != "false"
+    def remarks(self, layers: Layers) -> list[str]:
+        has_windows = any(heads.window for heads in layers.attention)
         remarks = {
-            "sliding windows are planned as full attention": windowed
-            or "attention_chunk_size" in self.values,
+            "sliding windows are planned as full attention": self.window and not has_windows,
+            "chunked attention is planned as full attention": "attention_chunk_size" in self.values,
+            "sparse attention is planned as full attention": "index_topk" in self.values,
             "only the language model is planned": self.values.keys() & {"vision_config", "audio_config"},
         }
         return [remark for remark, applies in remarks.items() if applies]
@@ -138,6 +183,7 @@ class Config:
                 if type(number) is not int or not 0 <= number <= MAX_SIZE:
                     raise InputError(f"{key} must be one whole number, not {repr(value)[:60]}")
                 if number:
+                    self.followed.add(key)
                     return number
         if default is None:
             raise InputError(
@@ -176,7 +222,8 @@ def read_keys(config: Config, ways: int) -> Layers:
     sparse = _experts(config, layers)
     config.asked.update(_INNER)
     if dense_layers := layers - (sparse.layers if sparse else 0):
-        inner = config.number("intermediate_size_mlp", *_INNER, default=None if gated else 4 * hidden)
+        inner = config.number("intermediate_size_mlp", default=0)
+        inner = inner or config.number(*_INNER, default=None if gated else 4 * hidden)
         weights += mlp("", inner, dense_layers)
     if sparse and sparse.layers:
         weights.append(Weight("router", sparse.total, hidden, sparse.layers))
@@ -189,7 +236,17 @@ def read_keys(config: Config, ways: int) -> Layers:
     if predicts and vocabulary:
         weights.append(Weight("lm_head", -(-vocabulary // ways), hidden, 1))
     notes = ("the config gives no vocab_size, so lm_head is left out",) if predicts and not vocabulary else ()
-    return Layers((attention,), tuple(weights), config.chosen_experts() if sparse else 0, notes)
+    windowed = config.windowed_layers(layers)
+    kinds = (
+        attention._replace(times=layers - windowed),
+        attention._replace(times=windowed, window=config.window),
+    )
+    return Layers(
+        tuple(kind for kind in kinds if kind.times),
+        tuple(weights),
+        config.chosen_experts() if sparse else 0,
+        notes,
+    )
 
 
 def _attention(config: Config, hidden: int, ways: int) -> Heads:
@@ -231,6 +288,7 @@ def _experts(config: Config, layers: int) -> _Experts | None:
     first = config.number("first_k_dense_replace", default=0)
     config.asked |= {"mlp_only_layers", "moe_layers"}
     plain, sparse = config.values.get("mlp_only_layers"), config.values.get("moe_layers")
+    config.followed |= {key for key in ("mlp_only_layers", "moe_layers") if config.values.get(key)}
     dense = {i for i in plain if type(i) is int} if isinstance(plain, list) else set()
     every = range(step - 1, layers, step)[first // step :]
     return _Experts(

@@ -10,7 +10,7 @@ from typing import Any
 
 _ATTRIBUTES = (
     "head_dim", "head_size", "attention_head_size", "qk_head_dim", "v_head_dim", "num_heads", "n_heads",
-    "num_key_value_groups", "kv_lora_rank", "qk_rope_head_dim", "is_causal", "top_k",
+    "num_key_value_groups", "kv_lora_rank", "qk_rope_head_dim", "is_causal", "top_k", "sliding_window",
 )  # fmt: skip
 
 
@@ -21,7 +21,9 @@ def inventory(document: dict[str, Any]) -> dict[str, Any]:
 
     if document["model_type"] not in transformers.CONFIG_MAPPING:
         raise SystemExit(f"version {transformers.__version__} does not have this model type")
-    config = transformers.CONFIG_MAPPING[document["model_type"]].from_dict(document).get_text_config()
+    # Transformers saves an infinity as {"__float__": "Infinity"}.
+    decoded = json.loads(json.dumps(document), object_hook=_float_or_dict)
+    config = transformers.CONFIG_MAPPING[document["model_type"]].from_dict(decoded).get_text_config()
     is_decoder = type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
     classes = str(document.get("architectures") or "")
     predicts = bool(re.search(r"LM|Generation", classes)) if classes else is_decoder
@@ -47,15 +49,19 @@ def inventory(document: dict[str, Any]) -> dict[str, Any]:
             },
         }
         for path, module in model.named_modules()
-        if "pooler" not in path
+        if not re.search(r"pooler|vision|visual|image|audio", path)
     ]
-    names = ("hidden_size", "num_attention_heads")
+    names = ("hidden_size", "num_attention_heads", "num_hidden_layers")
     settings = {name: value for name in names if isinstance(value := _setting(config, name), int)}
     return {
         "version": transformers.__version__,
         "settings": {**settings, "is_decoder": is_decoder},
         "modules": modules,
     }
+
+
+def _float_or_dict(found: dict[str, Any]) -> Any:
+    return float(found["__float__"]) if found.keys() == {"__float__"} else found
 
 
 def _setting(config: Any, name: str) -> Any:

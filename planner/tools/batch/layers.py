@@ -28,6 +28,7 @@ class Heads(NamedTuple):
     kv_rank: int = 0
     """Of latent attention, whose cache holds this and `rope_dim` for each token, and no heads."""
     rope_dim: int = 0
+    window: int = 0
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,20 +11,20 @@ from typing import Any
 from tileproof.constraints.errors import InputError
 from tileproof.planner.files import PathLike, parse_json, read_text
 from tileproof.planner.operations import MAX_SIZE
-from tileproof.planner.operations.arguments import make_operation, read_argument
+from tileproof.planner.operations.arguments import read_argument
+from tileproof.planner.operations.formulas.contraction import FP8
 from tileproof.planner.tools.batch import modules
 from tileproof.planner.tools.batch.architecture import Config, read_keys
-from tileproof.planner.tools.batch.layers import Heads, Layers, Weight
-from tileproof.planner.tools.batch.rows import DEFAULT_DTYPE, Row, Workload
+from tileproof.planner.tools.batch.forward import HALVES, SCALE_BLOCK, ForwardPass
+from tileproof.planner.tools.batch.layers import Layers, listed
+from tileproof.planner.tools.batch.rows import DEFAULT_DTYPE, Workload
 from tileproof.targets.dtypes import canonical_dtype
 
 MAX_BYTES = 32 * 2**20
 MAX_TOKEN_COUNTS = 1000
 DEFAULT_TOKENS = 4096
 
-_HALVES = ("f16", "bf16")
-_DECODED_TOKENS = 16
-"""Up to this many new tokens, servers attend to a latent cache without expanding it."""
+_NEVER_FP8 = re.compile(r"lm_head|embed|norm|router|\.gate$|bias|visual|vision")
 _BUILT_LAYERS = 1000
 
 
@@ -35,12 +36,17 @@ def read_model(
     batch: int = 1,
     seq_kv: int | None = None,
     dtype: str | None = None,
+    serving: bool = False,
 ) -> Workload:
     """A model's projections and attention, from its config.json, the folder that holds it, or a dict.
 
     Each of `batch` sequences has `tokens` new tokens, which attend to `seq_kv` keys (by default, to
     themselves). Weights are split over `tensor_parallel` GPUs as Megatron does, with q, k and v fused, and
     gate and up fused. Tokens are taken to spread evenly over experts.
+
+    The rows are plain matmuls and attention, which every lowering plans. With `serving` they are what a
+    server runs, which takes the cuda lowering: grouped experts, gates with their activation, FP8 with its
+    scales, sliding windows, a paged cache, and logits for a prompt's last token only.
     """
     counts = list(tokens) if isinstance(tokens, Iterable) and not isinstance(tokens, str) else [tokens]
     if not 1 <= len(counts) <= MAX_TOKEN_COUNTS:
@@ -54,43 +60,35 @@ def read_model(
     own = {"float16": "f16", "bfloat16": "bf16"}.get(
         settings.text("dtype", "torch_dtype").removeprefix("torch.")
     )
-    notes = [*layers.notes, *settings.remarks()]
-    is_fp8 = dtype is None and settings.quantisation == "fp8"
+    notes = [*layers.notes, *settings.remarks(layers)]
+    is_fp8 = dtype is None and settings.quantisation.get("quant_method") == "fp8"
     chosen = canonical_dtype(dtype) if dtype is not None else "e4m3" if is_fp8 else own or DEFAULT_DTYPE
-    half = chosen if chosen in _HALVES else own or DEFAULT_DTYPE
+    half = chosen if chosen in HALVES else own or DEFAULT_DTYPE
     if dtype is None and own is None:
         notes.append(f"the config gives no 16-bit type, so it is {DEFAULT_DTYPE}")
-    if is_fp8:
-        notes.append("the weights are FP8; a plain e4m3 matmul stands in for one with scales")
-    elif dtype is None and settings.quantisation is not None:
+    if is_fp8 and (unfollowed := _unfollowed_by_fp8(settings)):
+        notes.append(f"all projections but the router and lm_head are FP8 here, despite {listed(unfollowed)}")
+    elif dtype is None and settings.quantisation and not is_fp8:
         notes.append("quantization_config is not followed; give dtype to plan 8- or 4-bit projections")
     if half != chosen:
         notes.append(f"attention stays in {half}")
-    if any(weight.experts for weight in layers.weights):
-        notes.append(
-            "a batched matmul, with tokens spread evenly, stands in for each grouped one of the experts"
-        )
+    block = settings.quantisation.get("weight_block_size")
+    if serving and chosen in FP8 and block and block != [SCALE_BLOCK] * 2:
+        notes.append(f"scale blocks of {block!s:.40} are planned as {SCALE_BLOCK}x{SCALE_BLOCK}")
+    wide, scales = ("router", "lm_head") if is_fp8 else (), "block" if block else "row"
+    forward = ForwardPass(layers, batch, keys, serving, chosen, half, wide, scales, settings.activation)
+    rows = tuple(row for length in lengths for row in forward.rows(length))
+    return Workload(rows, tuple(dict.fromkeys(notes + forward.notes)))
 
-    rows: list[Row] = []
-    for length in lengths:
-        is_decode = length <= _DECODED_TOKENS and length < (keys or length)
-        step = [
-            row
-            for heads in layers.attention
-            for row in _attention(heads, batch, length, keys, half, is_decode)
-        ]
-        if is_decode and any(heads.kv_rank for heads in layers.attention):
-            layers_run = [weight for weight in layers.weights if weight.name != "kv_b_proj"]
-            notes.append(
-                "attention with one KV head stands in for latent attention, which reads K and V as one"
-            )
-        else:
-            layers_run = list(layers.weights)
-        for weight in layers_run:
-            is_kept_wide = is_fp8 and weight.name in ("router", "lm_head")
-            step.append(_projection(weight, batch * length, layers.chosen, half if is_kept_wide else chosen))
-        rows += [replace(row, tokens=length) for row in step]
-    return Workload(tuple(rows), tuple(dict.fromkeys(notes)))
+
+def _unfollowed_by_fp8(settings: Config) -> list[str]:
+    """The keys that give some projections of an FP8 checkpoint another type."""
+    found = ["expert_dtype"] * (settings.text("expert_dtype") not in ("", "fp8"))
+    for key in ("modules_to_not_convert", "ignored_layers"):
+        names = settings.quantisation.get(key) or []
+        if not isinstance(names, list) or not all(_NEVER_FP8.search(str(name)) for name in names):
+            found.append(key)
+    return found
 
 
 def _layers(document: Mapping[str, Any], settings: Config, ways: int) -> Layers:
@@ -119,41 +117,8 @@ def _layers(document: Mapping[str, Any], settings: Config, ways: int) -> Layers:
                 )
                 return replace(found, notes=(*found.notes, *own_code))
     if isinstance(layers, InputError):
-        raise layers
+        raise InputError("; ".join([str(layers), *(note for note in notes if "transformers" in note)]))
     return replace(layers, notes=(*notes, *layers.notes))
-
-
-def _attention(
-    heads: Heads, batch: int, length: int, keys: int | None, dtype: str, is_decode: bool
-) -> Iterator[Row]:
-    shape = {
-        "batch": batch,
-        "heads": heads.heads,
-        "seq_q": length,
-        "seq_kv": keys or length,
-        "causal": heads.causal,
-        "dtype": dtype,
-    }
-    if not (heads.kv_rank and is_decode):
-        sizes = {"kv_heads": heads.kv_heads, "head_dim": heads.dim, "head_dim_v": heads.dim_v}
-        yield _row("attention", heads.times, "attention", shape | sizes)
-        return
-    # kv_b_proj's halves move to the queries and to the result, so that all heads read the one latent.
-    sizes = {"kv_heads": 1, "head_dim": heads.kv_rank + heads.rope_dim, "head_dim_v": heads.kv_rank}
-    yield _row("attention", heads.times, "attention", shape | sizes)
-    for name, n, k in (
-        ("q_absorb", heads.kv_rank, heads.dim - heads.rope_dim),
-        ("v_absorb", heads.dim_v, heads.kv_rank),
-    ):
-        product = {
-            "batch": heads.heads,
-            "m": batch * length,
-            "n": n,
-            "k": k,
-            "dtype": dtype,
-            "b_layout": "nk",
-        }
-        yield _row(name, heads.times, "matmul", product)
 
 
 def _positive(name: str, value: Any) -> int:
@@ -180,21 +145,3 @@ def parse_config(text: str, origin: str) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InputError(f"{origin} must hold one JSON object, as a model's config.json does")
     return document
-
-
-def _projection(weight: Weight, tokens: int, chosen: int, dtype: str) -> Row:
-    shape: dict[str, Any] = {"m": tokens, "n": weight.n, "k": weight.k, "dtype": dtype}
-    active = None
-    if weight.experts:
-        active = min(weight.experts, tokens * chosen)
-        shape["m"] = -(-tokens * chosen // active)
-    if dtype.startswith("mx"):  # which has no batch, so each expert is a launch
-        return _row(weight.name, weight.times * (active or 1), "scaled_matmul", shape)
-    return _row(weight.name, weight.times, "matmul", {**shape, "batch": active, "b_layout": weight.layout})
-
-
-def _row(name: str, count: int, kind: str, arguments: Mapping[str, Any]) -> Row:
-    try:
-        return Row(make_operation(kind, arguments), name, count=count)
-    except InputError as error:
-        return Row(None, name, count=count, error=str(error))

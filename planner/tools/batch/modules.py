@@ -120,6 +120,8 @@ def read_modules(built: Mapping[str, Any], ways: int, chosen: int) -> Layers:
         )
     if not attention:
         notes.append("no attention was found")
+    elif not mixers and len(shapes) != (stated := settings.get("num_hidden_layers", len(shapes))):
+        notes.append(f"each module is counted once, which gives {len(shapes)} attentions in {stated} layers")
     return Layers(
         tuple(heads._replace(times=times) for heads, times in attention.items()),
         rows_by_layer,
@@ -133,7 +135,8 @@ def _heads(module: Module, children: Mapping[str, list[Module]], settings: Mappi
     sizes = module["sizes"]
     names = ("qk_head_dim", "head_dim", "head_size", "attention_head_size")
     dim = next((sizes[name] for name in names if name in sizes), None)
-    if dim is None or not re.search(r"(?<!Linear)(?<!Lightning)(?<!Delta)Attention$|MLA$", module["class"]):
+    is_softmax = re.search(r"(?<!Linear)(?<!Lightning)(?<!Delta)Attention$|MLA$", module["class"])
+    if dim is None or not (is_softmax or "kv_lora_rank" in sizes):
         return None
     dim_v = sizes.get("v_head_dim", dim)
     own = {
@@ -150,7 +153,8 @@ def _heads(module: Module, children: Mapping[str, list[Module]], settings: Mappi
         kv_heads = own["k_proj"][0] // dim if own.get("k_proj") else (fused // dim - heads) // 2
     latent = (sizes["kv_lora_rank"], sizes.get("qk_rope_head_dim", 0)) if "kv_lora_rank" in sizes else (0, 0)
     causal = bool(sizes.get("is_causal", settings["is_decoder"]))
-    return Heads(heads, kv_heads if kv_heads > 0 else heads, dim, dim_v, causal, 1, *latent)
+    kv_heads, window = kv_heads if kv_heads > 0 else heads, max(sizes.get("sliding_window", 0), 0)
+    return Heads(heads, kv_heads, dim, dim_v, causal, 1, *latent, window)
 
 
 def _name(path: str) -> str:
@@ -161,7 +165,7 @@ def _name(path: str) -> str:
 def _weights(module: Module, hidden: int | None) -> Iterator[Weight]:
     name = _name(module["path"])
     for part, shape in module["weights"].items():
-        if module["is_table"] or "bias" in part:
+        if module["is_table"] or "bias" in part or 0 in shape:
             continue
         if len(shape) == 2 and part == "weight" and (module["is_linear"] or name == "router"):
             yield Weight(name, shape[0], shape[1], 1)

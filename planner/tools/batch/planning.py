@@ -79,14 +79,16 @@ def plan_many(
     messages = {result.message if result.status == "invalid" else None for result in solved.values()}
     if len(solved) > 1 and len(messages) == 1 and None not in messages:  # the call is at fault, not the rows
         raise InputError(messages.pop())
-    results = (
+    results = [
         Result(row, "invalid", message=row.error) if row.op is None else replace(solved[row.op], row=row)
         for row in rows
-    )
+    ]
     notes = list(problems.notes) if isinstance(problems, Workload) else []
+    if len({result.plan is None for result in results if result.row.tokens}) > 1:
+        notes.append("the shares leave out the rows that have no plan")
     if names := [each.name for each in targets if each.calibration is None]:
         notes.append(f"the cost model is uncalibrated for {', '.join(names)}, so times are rough estimates")
-    return Batch(with_shares(list(results)), tuple(each.name for each in targets), tuple(notes))
+    return Batch(with_shares(results), tuple(each.name for each in targets), tuple(notes))
 
 
 def _rows(problems: Iterable[Operation | Row]) -> list[Row]:

@@ -35,6 +35,7 @@ class Result:
             "line": row.line,
             "name": row.name,
             "count": row.count,
+            "tokens": row.tokens,
             "op": None if row.op is None else row.op.to_dict(),
             "status": self.status,
             "message": self.message,
@@ -50,6 +51,7 @@ class Result:
     def _cells(self) -> dict[str, object]:
         row, plan = self.row, self.plan
         cells: dict[str, object] = {"line": row.line, "name": row.name, "count": row.count}
+        cells |= {} if row.tokens is None else {"tokens": row.tokens}
         cells |= {"status": self.status, "message": self.message}
         if row.op is not None:
             arguments = {name: value for name, value in row.op.arguments.items() if value is not None}
@@ -132,9 +134,15 @@ class Batch:
             name for name, usual in (("line", None), ("name", ""), ("count", 1))
             if any(getattr(result.row, name) != usual for result in self)
         ]  # fmt: skip
+        if len({result.row.tokens for result in self}) > 1:
+            labels.insert(0, "tokens")
         rows: list[list[object]] = []
         for result in self:
-            start = [*(getattr(result.row, name) for name in labels), result.row.op, result.status]
+            start = [
+                *(getattr(result.row, name) for name in labels),
+                result.row.title or result.row.op,
+                result.status,
+            ]
             if (plan := result.plan) is None:
                 rows.append([*start, result.message])
                 continue

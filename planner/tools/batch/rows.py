@@ -20,6 +20,8 @@ class Row:
     error: str = ""
     tokens: int | None = None
     """The new tokens of a sequence in the forward pass that it belongs to."""
+    title: str = ""
+    """What a table shows in place of a long formula."""
 
 
 @dataclass(frozen=True)

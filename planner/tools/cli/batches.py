@@ -29,6 +29,13 @@ def batch(
         int | None,
         typer.Option("--tensor-parallel", "--tp", metavar="N", help="For a model: GPUs to split it over."),
     ] = None,
+    serving: Annotated[
+        bool,
+        typer.Option(
+            "--serving",
+            help="For a model: plan what servers run, such as grouped experts, fused gates and scaled FP8.",
+        ),
+    ] = False,
     workers: Annotated[
         int | None,
         typer.Option("--workers", "-j", metavar="N", help="Processes. By default, one for each core."),
@@ -72,7 +79,7 @@ def batch(
     counts = tokens and [count for text in tokens for count in text.split(",")]
     if any(re.match(r"0\d", count) for count in counts or ()):
         raise InputError("commas in --tokens part one count from the next, so write 4096 and not 4,096")
-    of_model = {"tokens": counts, "tensor_parallel": tensor_parallel}
+    of_model = {"tokens": counts, "tensor_parallel": tensor_parallel, "serving": serving or None}
     workload = _read(source, flags, {name: value for name, value in of_model.items() if value is not None})
     results = plan_many(workload, named, where=where, workers=workers, **settings)
 
@@ -101,7 +108,9 @@ def _read(source: Path, arguments: Flags, of_model: Flags) -> Any:
     text = read_text(path, shapes.MAX_BYTES)
     if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
         if of_model:
-            raise InputError(f"--tokens and --tensor-parallel are for a model's config.json, not for {path}")
+            raise InputError(
+                f"--tokens, --tensor-parallel and --serving are for a model's config.json, not for {path}"
+            )
         return shapes.parse_shapes(text, str(path), arguments)
     for name in arguments.keys() - _FOR_MODELS:
         raise InputError(f"--{name.replace('_', '-')} does not apply to a model; its config gives the shapes")

@@ -49,9 +49,21 @@ def test_a_trusted_family_has_the_shapes_of_its_modules(family, monkeypatch):
         (item.k, item.n, item.times * (item.experts or 1)) for item in theirs.weights
     )
     op = attention.op
-    assert [(op.heads, op.kv_heads, op.head_dim, op.head_dim_v, op.causal, attention.count)] == [
-        heads[:6] for heads in theirs.attention
-    ]
+    assert {heads[:5] for heads in theirs.attention} == {
+        (op.heads, op.kv_heads, op.head_dim, op.head_dim_v, op.causal)
+    }
+    assert attention.count == sum(heads.times for heads in theirs.attention)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize("left_out", [(), ("layer_types", "sliding_window")])
+def test_the_layers_with_a_window_are_those_of_transformers(family, left_out):
+    config = saved(family, num_hidden_layers=13)
+    windows = Counter(
+        config["sliding_window"] * (kind == "sliding_attention") for kind in config["layer_types"]
+    )
+    rows = tp.read_model({key: config[key] for key in config if key not in left_out}, serving=True)
+    assert {row.op.window or 0: row.count for row in rows if row.name == "attention"} == windows
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "ernie4_5_moe", "apertus", "mpt", "deepseek_v32"])
@@ -67,6 +79,11 @@ def test_no_large_weight_of_another_family_is_lost(family):
     parameters = sum(item.numel() for _, item in model.named_parameters(remove_duplicate=False)) - tables
     planned = sum(item.n * item.k * item.times * (item.experts or 1) for item in built(config).weights)
     assert planned == pytest.approx(parameters, rel=1e-3)
+
+
+def test_an_infinity_is_read_as_transformers_saves_it():
+    config = saved("mamba2")
+    assert "__float__" in json.dumps(config) and built(config).weights
 
 
 def test_a_hybrid_model_is_split_and_its_other_layers_are_named():

@@ -1,3 +1,6 @@
+from collections import Counter
+
+import numpy as np
 import pytest
 
 import tileproof as tp
@@ -121,7 +124,59 @@ def test_decoding_reads_the_latent_cache_and_no_expanded_one():
 def test_an_fp8_checkpoint_keeps_its_router_and_head_wide():
     workload = read_model(MIXTRAL | {"quantization_config": {"quant_method": "fp8"}})
     assert [row.name for row in workload if row.op.dtype != "e4m3"] == ["attention", "router", "lm_head"]
-    assert any("stands in for one with scales" in note for note in workload.notes)
+    assert any("without its scales" in note for note in workload.notes)
+
+
+FP8_BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
+
+@pytest.mark.parametrize("config", [LLAMA, QWEN_MOE, DEEPSEEK | FP8_BLOCKS, GEMMA, GPT2])
+def test_a_servers_kernels_do_the_work_of_the_plain_ones(config):
+    step = {"tokens": 1, "batch": 15, "seq_kv": 900, "tensor_parallel": 2}
+    plain, served = Counter(), Counter()
+    for flops, serving in ((plain, False), (served, True)):
+        for row in read_model(config, **step, serving=serving):
+            flops[row.name] += row.count * row.op.flops.lo
+    assert served == plain
+
+
+def test_servers_group_experts_and_page_the_cache():
+    rows = read_model(DEEPSEEK | FP8_BLOCKS, tokens=1, batch=4, seq_kv=900, tensor_parallel=8, serving=True)
+    ops = {row.name: row.op for row in rows}
+    assert ops["experts.down_proj"] == tp.GroupedMatmul(32, 32, 7168, 256, dtype="e4m3", scales="block")
+    assert (ops["attention"].page_size, ops["attention"].scale) == (16, 192**-0.5)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "fp8"}])
+def test_a_servers_gate_is_swiglu(options):
+    rows = read_model(decoder(64, 1, 4, 4, 32, 100), tokens=3, serving=True, **options)
+    op = next(row.op for row in rows if row.name == "gate_up_proj")
+    inputs = op.random_inputs()
+    wide = {name: array.astype(float) for name, array in inputs.items()}
+    x, gate, up = (
+        wide[name] * np.reshape(wide.get(f"{name}_scales", 1), (-1, 1)) for name in ("x", "gate", "up")
+    )
+    assert ("x_scales" in inputs) == bool(options) and gate.shape == (32, 64)
+    assert np.allclose(op.reference(**inputs), x @ gate.T / (1 + np.exp(-x @ gate.T)) * (x @ up.T))
+
+
+def test_a_prompt_expands_its_whole_latent_cache_and_has_one_row_of_logits():
+    ops = {row.name: row.op for row in read_model(DEEPSEEK, tokens=100, batch=2, seq_kv=900, serving=True)}
+    assert (ops["kv_b_proj"].m, ops["o_proj"].m, ops["lm_head"].m) == (1800, 200, 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"expert_dtype": "fp4"}, "despite expert_dtype"),
+        ({"quantization_config": {"quant_method": "fp8", "ignored_layers": ["o_proj"]}}, "ignored_layers"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}}, "[1, 32]"),
+        ({"hidden_act": "xielu", "rms_norm_eps": 1e-5}, "activation of the gate"),
+        ({"sliding_window": 64}, "sliding windows"),
+    ],
+)
+def test_what_a_server_would_run_otherwise_is_noted(changes, words):
+    assert words in "\n".join(read_model(LLAMA | FP8_BLOCKS | changes, serving=True).notes)
 
 
 @pytest.mark.parametrize(
@@ -131,6 +186,10 @@ def test_an_fp8_checkpoint_keeps_its_router_and_head_wide():
         ({"model_type": "new", "attn_output_gate": True}, "not understood: attn_output_gate"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "plain attention: linear_attention"),
         ({"model_type": "qwen3"}, "guessed: head_dim"),
+        (
+            {"model_type": "llama", "n_routed_experts": 8, "num_experts_per_tok": 2},
+            "understood: n_routed_experts",
+        ),
         ({"model_type": "llama", "auto_map": {"AutoModel": "mine.Model"}, "mine": 2}, "not understood: mine"),
     ],
 )
@@ -138,6 +197,12 @@ def test_without_transformers_what_is_not_trusted_is_noted(monkeypatch, changes,
     monkeypatch.setattr(modules, "has_transformers", lambda: False)
     assert words in "\n".join(read_model(LLAMA | changes).notes)
     assert not read_model(LLAMA | {"model_type": "llama"}).notes
+
+
+def test_key_and_value_heads_that_are_left_to_a_default_are_noted(monkeypatch):
+    monkeypatch.setattr(modules, "has_transformers", lambda: False)
+    config = {key: value for key, value in LLAMA.items() if key != "num_key_value_heads"}
+    assert "guessed: num_key_value_heads" in read_model(config | {"model_type": "mistral"}).notes[1]
 
 
 def test_each_forward_pass_has_its_own_shares():
