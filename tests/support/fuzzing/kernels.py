@@ -2,7 +2,7 @@
 
 import random
 
-from fuzzing import loaded, pipelines, plain, soups
+from fuzzing import clusters, loaded, pipelines, plain, soups
 from fuzzing.draft import Draft
 
 _ANY = (32, 48, 64, 64, 96, 128)
@@ -38,19 +38,20 @@ IDIOMS = {
     pipelines.tma_by_hand: (3, _ANY),
     pipelines.tma_store: (2, _ANY),
     pipelines.ring: (6, _SEVERAL_WARPS),
-    pipelines.remote_arrivals: (1, _ANY),
     pipelines.warpgroup_product: (1, (128,)),
+    clusters.remote_arrivals: (1, _ANY),
+    clusters.passing: (3, _ANY),
+    clusters.divided_sum: (2, _ANY),
 }
-_ONCE = (plain.trade_registers, pipelines.remote_arrivals)
+_IN_PAIRS = (clusters.remote_arrivals, clusters.passing, clusters.divided_sum)
+_ONCE = (plain.trade_registers, *_IN_PAIRS)
 
 
 def _write(seed, slips):
     d = Draft(seed, slips)
     (first,) = d.rng.choices(list(IDIOMS), [weight for weight, _ in IDIOMS.values()])
     threads = d.pick(*IDIOMS[first][1])
-    cluster = (
-        2 if first is pipelines.remote_arrivals else d.pick(1, 1, 2 if first is pipelines.ring else 1, 1, 2)
-    )
+    cluster = 2 if first in _IN_PAIRS else d.pick(1, 1, 2 if first is pipelines.ring else 1, 1, 2)
     d.launch(threads, cluster, 128 if first is plain.trade_registers else None)
     fitting = [idiom for idiom, (_, blocks) in IDIOMS.items() if threads in blocks and idiom not in _ONCE]
     for idiom in (first, *d.rng.sample(fitting, min(d.pick(0, 0, 0, 1), len(fitting)))):

@@ -132,19 +132,6 @@ def ring(d):
         d.surely(k.cluster_barrier)
 
 
-def remote_arrivals(d):
-    """The blocks of a cluster take turns, each arriving on the other's mbarrier."""
-    k = d.k
-    turns = k.mbarriers(d.name("turns"), 2, d.count(1))
-    with k.when(k.thread == 0), d.loop(d.right(d.n, d.n + k.cluster_rank)) as i:
-        index = d.right(i % 2, 0)
-        d.in_order(
-            partial(k.arrive, turns, index, rank=d.right(1 - k.cluster_rank, 0, k.cluster_rank + 1)),
-            partial(d.surely, k.wait, turns, index, d.right(i // 2 % 2, i % 2), trip=i),
-        )
-    d.surely(k.cluster_barrier)
-
-
 def warpgroup_product(d):
     """wgmma on an operand that the threads write, with one group in flight or none."""
     k, wgmma, pending = d.k, get_instruction("wgmma_64x8x16", "f16"), d.pick(0, 1)
