@@ -20,7 +20,9 @@ def to_module(
 ) -> tuple[Module, dict[str, Any]]:
     """The module, and each argument's type. The constexprs `at_run_time` become 32-bit arguments."""
     triton, native = import_triton(), import_triton("triton._C.libtriton")
-    request = specialise(function, target, (), {**arguments, "sanitize_overflow": False, "debug": False})
+    # Fusion comes after this IR, but Triton 3.9 warns unless it is stated.
+    options = {"sanitize_overflow": False, "debug": False, "enable_fp_fusion": True}
+    request = specialise(function, target, (), {**arguments, **options})
     signature = {**request.source.signature, **dict.fromkeys(at_run_time, "i32")}
     freed = {(function.arg_names.index(name),) for name in at_run_time}
     constants = {path: value for path, value in request.source.constants.items() if path not in freed}
