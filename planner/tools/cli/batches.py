@@ -42,7 +42,11 @@ def batch(
     ] = None,
     form: Annotated[
         str | None,
-        typer.Option("--format", metavar="FORMAT", help="table, csv or json. By default, as --output ends."),
+        typer.Option(
+            "--format",
+            metavar="FORMAT",
+            help="table, csv or json. By default, from the extension of --output.",
+        ),
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the results here.")
@@ -78,7 +82,7 @@ def batch(
     check_output(output, inputs)
     counts = tokens and [count for text in tokens for count in text.split(",")]
     if any(re.match(r"0\d", count) for count in counts or ()):
-        raise InputError("commas in --tokens part one count from the next, so write 4096 and not 4,096")
+        raise InputError("commas in --tokens separate the counts, so write 4096 and not 4,096")
     of_model = {"tokens": counts, "tensor_parallel": tensor_parallel, "serving": serving or None}
     workload = _read(source, flags, {name: value for name, value in of_model.items() if value is not None})
     results = plan_many(workload, named, where=where, workers=workers, **settings)
