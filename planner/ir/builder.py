@@ -251,6 +251,9 @@ class Builder(Declarations):
     def tma_store(self, target: TensorMap, coords: Sequence[ExprLike], source: Address) -> None:
         self.add(s.TmaStore(target, tuple(map(lift, coords)), source))
 
+    def tma_prefetch(self, source: TensorMap, coords: Sequence[ExprLike]) -> None:
+        self.add(s.TmaPrefetch(source, tuple(map(lift, coords))))
+
     # Matrix instructions
 
     def mma(self, instruction: Instruction, d: Fragment, a: Fragment, b: Fragment) -> None:

@@ -410,6 +410,16 @@ class TmaStore(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class TmaPrefetch(Statement):
+    """Starts to bring a box into L2, leaving out what falls outside the tensor. No value depends on it."""
+
+    source: TensorMap
+    coords: tuple[Expr, ...]
+
+    effects = Effects(feature="tma")
+
+
+@dataclass(frozen=True, eq=False)
 class TmaStoreCommit(Statement):
     effects = Effects(syncs=(Sync("commit", on="tma"),), feature="tma")
 
@@ -554,7 +564,7 @@ Structure: TypeAlias = Comment | Let | Index | For | If | Role | Produce | Acqui
 """The statements that name integers or nest others."""
 Computation: TypeAlias = (
     Declare | Assign | Load | Store | Send | Atomic | AsyncCopy | LoadMatrix | StoreMatrix | Mma | Wgmma
-    | TmaLoad | TmaStore
+    | TmaLoad | TmaStore | TmaPrefetch
 )  # fmt: skip
 Synchronisation: TypeAlias = (
     AsyncCommit | AsyncWait | WgmmaFence | WgmmaCommit | WgmmaWait | TmaStoreCommit | TmaStoreWait | ProxyFence

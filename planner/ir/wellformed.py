@@ -393,6 +393,9 @@ class _Checker:
                     (data.dtype, data.count) == (dtype, 1 + (operation == "compare_swap")),
                     f"{data.name} is not the operands of this atomic",
                 )
+            case s.TmaPrefetch(box, coords):
+                fits = len(coords) == len(box.box) and all(coord.sort == "int" for coord in coords)
+                _need(fits, f"a prefetch needs a number for each axis of {box.tensor.name}")
             case s.Mma() | s.Wgmma():
                 _check_product(statement)
 

@@ -120,10 +120,19 @@ class Copy(TilePart):
         boxing = self.boxing if self.source is self.sources[0].ir else None
         return tile_map(self.source, self.tile, int(self.sharers), boxing)
 
+    @property
+    def _own_row(self) -> Expr:
+        """Where this block's share of a multicast tile starts."""
+        return self.k.cluster_rank // self.rank_step % self.sharers * (self.tile.rows // self.sharers)
+
+    def prefetch(self, window: Window) -> None:
+        with self.k.unrolled("col", int(self.tile.cols), step=self.tile.panel_cols) as col:
+            self.k.tma_prefetch(self._map, window.coords(self._own_row, col))
+
     def by_tma(self, slot: Expr, window: Window, ring: Ring) -> None:
         """Loads each panel; under multicast, this block's share of its rows for all the sharers."""
         k, tile, sharers, apart = self.k, self.tile, int(self.sharers), int(self.rank_step)
-        row, mask = k.cluster_rank // apart % sharers * (tile.rows // sharers), None
+        row, mask = self._own_row, None
         if sharers > 1:
             first = k.cluster_rank % apart + k.cluster_rank // (apart * sharers) * (apart * sharers)
             ranks = sum(1 << (number * apart) for number in range(sharers))

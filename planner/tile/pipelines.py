@@ -7,7 +7,7 @@ in which every warp copies between block barriers.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic
 
 from tileproof.constraints.expr import Expr, ExprLike, all_of, implies, lift, minimum, select, total
@@ -17,6 +17,7 @@ from tileproof.planner.ir.program import WARP
 from tileproof.planner.tile.copies import Copy
 from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import known
+from tileproof.planner.tile.prefetch import Prefetch
 from tileproof.planner.tile.program import TilePart
 from tileproof.planner.tile.schedulers import Scheduler, W
 
@@ -48,6 +49,7 @@ class Pipeline(TilePart):
     """Create it after the shared tiles. A step acquires the streams in the order given."""
 
     streams: Sequence[Stream]
+    prefetch: Prefetch | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,6 +125,8 @@ class RingFeed(Feed[W]):
                 offset=offset,
             )
             offset += self.rings[stream].nbytes
+        if self.pipeline.prefetch:
+            self.pipeline.prefetch.first_steps()
         with k.role(
             "producer", self.warps, int(t.roles.producer_warps), int(t.roles.producer_registers) or None
         ):
@@ -143,6 +147,8 @@ class RingFeed(Feed[W]):
             with k.produce(ring, sum(int(copy.tile.buffer.shape[1]) for copy in windows)) as slot:
                 for copy, window in windows.items():
                     copy.by_tma(slot, window, ring)
+            if self.pipeline.prefetch:
+                self.pipeline.prefetch.ahead_of(tile, step)
         if ring.cluster_wide:
             # A cluster barrier would do as well, but on an H100 it adds 0.7 us to every launch.
             k.comment("Wait for every slot once more: no block may leave while another still signals it.")

@@ -116,6 +116,7 @@ def memory():
     yield Witness("staging_rows", two_wide.but(store="staged"), simulator, "misaligned")
     swapped = RING.of(m=24, n=64).but(tile(24, 64), instruction="wgmma_64x24x16_swapped", store="staged")
     yield Witness("swapped_staging", swapped, simulator, WRONG)
+    yield Witness("prefetch_by_tma", WGMMA.but(prefetch="first"))
     yield Witness("partials_direct", MMA.but(split_k=2, store="staged"), simulator, WRONG)
     reused = RING.of(m=1024, n=32, k=32).but(store="staged", reuse_shared=1, grid_order="persistent")
     one_sm = changed("h100", sm_count=1)

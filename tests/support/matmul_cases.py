@@ -40,6 +40,8 @@ def random_case(seed, large=False):
         pins["store"] = "direct"
     if pins.get("cluster_m", 1) * pins.get("cluster_n", 1) == 1:
         pins["grid_order"] = rng.choice(ORDERS)
+    if pins.get("producer_warps") and pins.get("grid_order", "flat") in ORDERS[:2]:
+        pins["prefetch"] = ("none", "first", "all")[seed // len(KINDS) % 3]
     pins["group_m"] = rng.choice((1, 2, 3, 16))
     return op, target, pins
 

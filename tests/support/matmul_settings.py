@@ -48,6 +48,7 @@ MMA = Setting(
         **dict.fromkeys(("producer_warps", "producer_registers", "consumer_registers"), 0),
         **dict.fromkeys(("repack_a", "repack_b", "padding", "reuse_shared"), 0),
         **{f"bindings.{stage}.{axis}": "auto" for stage in STAGES for axis in "xy"},
+        "prefetch": "none",
         "tile_k": 32,
         "instruction": "mma_16x8x16",
         "registers": 168,

@@ -19,6 +19,7 @@ _PINS = {
     "split_k": (2, 3), "store": ("tma", "direct", "staged"), "repack_a": (0, 1), "repack_b": (0, 1),
     "producer_warps": (0, 1), "cluster_m": (2,), "cluster_n": (2,), "grid_order": ("flat", "persistent"),
     "family": ("mma", "wgmma"), "tile_m": (128,), "tile_n": (128,), "stages": (1, 2), "swap": (1,),
+    "prefetch": ("first", "all"),
 }  # fmt: skip
 
 

@@ -31,6 +31,7 @@ def _attention(seq):
 
 # Whatever shapes the code is pinned, so that a change of the cost model leaves the mutants as they are.
 _PLAIN = {"swizzle": 128, "repack_a": 0, "repack_b": 0, "vector_a": 8, "vector_b": 8, "group_m": 16}
+_PLAIN |= {"prefetch": "none"}
 _RING = {**_PLAIN, "load_a": "tma", "load_b": "tma", "grid_order": "persistent", "cluster_n": 1}
 _LOOP = {**_PLAIN, "producer_warps": 0, "load_a": "async", "load_b": "async"}
 _WGMMA, _MMA = {"instruction": "wgmma_64x128x16"}, {"instruction": "mma_16x8x16"}

@@ -22,6 +22,7 @@ NUMBERS = {
     "cluster_n": (1, 1, 1, 2, 3, 4, 8),
     "padding": (0, 0, 1, 2, 4, 8, 12, 16, 16, 24, 32, 48, 144),
     "group_m": (1, 2, 3, 5, 16),
+    "prefetch": ("none", "none", "first", "all"),
     "repack_a": (0, 0, 0, 1),
     "repack_b": (0, 0, 0, 1),
     "registers": (*range(1, 256), *[255] * 40),

@@ -114,7 +114,7 @@ def _produce(statement: s.Produce, launch: SimulatedLaunch) -> Step:
 
 def _step(statement: s.AnyStatement, launch: SimulatedLaunch) -> Step | None:
     match statement:
-        case s.Comment():
+        case s.Comment() | s.TmaPrefetch():
             return None
         case s.Let():
             return _let(statement, launch)

@@ -140,6 +140,18 @@ def tma_load(helpers: Helpers, rank: int, multicast: bool) -> str:
     return helpers.instruction(name, about, ptx, parameters, '"r"(to)', '"l"(&map)', '"r"(barrier)', *inputs)
 
 
+def tma_prefetch(helpers: Helpers, rank: int) -> str:
+    coordinates, inputs = _coordinates(rank)
+    return helpers.instruction(
+        f"tma_prefetch_{rank}d",
+        "Starts to bring one box into L2 (x is the contiguous axis).",
+        f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [%0, {operands(1, rank)}];",
+        f"const TensorMap& map, {coordinates}",
+        '"l"(&map)',
+        *inputs,
+    )
+
+
 def tma_store(helpers: Helpers, rank: int) -> str:
     coordinates, inputs = _coordinates(rank)
     return helpers.instruction(

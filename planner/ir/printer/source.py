@@ -13,6 +13,7 @@ from tileproof.planner.ir.printer.names import Names, comment
 from tileproof.planner.ir.printer.operands import LANE_INDEX, WARP_INDEX, Operands, word_type
 from tileproof.planner.ir.printer.statements import Body
 from tileproof.planner.ir.program import BLOCK_AXES, THREAD_AXES, WARPGROUP, Module, Program, all_statements
+from tileproof.planner.ir.statements import For, If, Let, TmaPrefetch
 from tileproof.planner.ir.wellformed import check_module
 from tileproof.targets.dtypes import itemsize
 
@@ -178,8 +179,17 @@ def _set_up(program: Program, text: Operands) -> Iterator[str]:
         yield from (f"if ({text(text.thread == 0)}) {{", *indent(prefetches + inits), "}")
     if inits:
         yield ptx_sync.plain(helpers, "cluster_sync_relaxed") if clustered else "__syncthreads();"
-    if program.dependent_launch:
-        yield f"{ptx_sync.follow_previous_kernel(helpers)}();"
+
+
+def _statements(program: Program, body: Body) -> list[str]:
+    """A dependent launch waits for the kernel before it once its opening prefetches are under way."""
+    first = program.body[0] if program.body else None
+    inner = [
+        item for item in all_statements([first] if first else []) if not isinstance(item, Let | If | For)
+    ]
+    early = int(bool(inner) and all(isinstance(item, TmaPrefetch) for item in inner))
+    wait = [f"{ptx_sync.follow_previous_kernel(body.helpers)}();"] if program.dependent_launch else []
+    return [*body.lines(program.body[:early]), *wait, *body.lines(program.body[early:])]
 
 
 def _indices(program: Program, text: Operands) -> Iterator[str]:
@@ -207,7 +217,7 @@ def _kernel(entry: Entry, text: Operands) -> list[str]:
     lines = _signature(entry, text)
     shared, set_up = list(_shared_memory(program, text.names)), list(_set_up(program, text))
     body = Body(program, text)
-    statements = body.lines(program.body)
+    statements = _statements(program, body)
     sections = shared, list(_indices(program, text)), set_up, list(body.cursors.values()), statements
     for section in filter(None, sections):
         lines += [*indent(section), ""]

@@ -186,6 +186,9 @@ class Body:
                 return self._wgmma(statement)
             case s.TmaLoad():
                 return self._tma_load(statement)
+            case s.TmaPrefetch(box, coords):
+                function = ptx_memory.tma_prefetch(helpers, len(coords))
+                return call(function, self.names("map", box.name), *map(text, reversed(coords)))
             case s.TmaStore(box, coords, address):
                 function = ptx_memory.tma_store(helpers, len(coords))
                 place = self.names("map", box.name), text.address(address)

@@ -10,6 +10,7 @@ from tileproof.planner.operations.formulas.contraction import Contraction, Dim
 from tileproof.planner.tile.axes import Axes
 from tileproof.planner.tile.bindings import Bindings
 from tileproof.planner.tile.fields import NO_INSTRUCTION, SWAPPED, InstructionChoice
+from tileproof.planner.tile.prefetch import PREFETCHES
 from tileproof.planner.tile.program import TileProgram
 from tileproof.planner.tile.roles import role_fields
 from tileproof.planner.tile.schedulers import GRID_ORDERS
@@ -166,6 +167,10 @@ class ContractionFields:
         if any(source.block_scales for source in self.sources):
             meaning = "Scales per copy: by cp.async from 4 up. Beside TMA they are read in place instead."
             self.vector_scales = fields.one_of("vector_scales", (1, 2, 4, 8, 16), meaning, (4, 2, 1), False)
+        meaning = (
+            "Which steps' tiles are asked into L2 before the ring has room: none, the first few, or all."
+        )
+        self.prefetch = fields.one_of("prefetch", PREFETCHES, meaning, ("none",), False)
         meaning = "The widest XOR swizzle of a shared tile, in bytes; a narrower tile takes less."
         self.swizzle = fields.one_of("swizzle", (128, 64, 32, 0), meaning, (128, 0), False)
         self.padding = fields.number(

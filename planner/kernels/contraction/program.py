@@ -33,6 +33,7 @@ from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.fma import FmaProduct
 from tileproof.planner.tile.groups import GroupedRaster
 from tileproof.planner.tile.pipelines import Feed, Pipeline, Stream
+from tileproof.planner.tile.prefetch import Prefetch
 from tileproof.planner.tile.products import TensorCoreProduct, TileProduct
 from tileproof.planner.tile.program import TileProgram
 from tileproof.planner.tile.schedulers import OutputTile, Raster
@@ -67,6 +68,11 @@ class ContractionProgram(TileProgram):
         self.stream = Stream("operands", [copy for x in self.operands for copy in x.copies], stages=f.stages)
         self.pipeline = Pipeline(self, [self.stream])
         self.scheduler = self._scheduler()
+        a, b = (
+            [copy for x in self.operands if x.source.is_a == is_a for copy in x.copies]
+            for is_a in (True, False)
+        )
+        self.pipeline.prefetch = Prefetch(self, f.prefetch, self.scheduler, (a, b), f.stages)
         for name in op.sizes.keys() & {
             *self.fields.all,
             *self.derived(),

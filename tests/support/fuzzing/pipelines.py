@@ -64,6 +64,7 @@ def tma_store(d):
         with k.when(k.thread == d.right(0, 1)):
             action(*args)
 
+    k.tma_prefetch(rows, (d.block, k.thread - 1, 0))
     with d.loop(d.near(d.n)) as i:
         d.in_order(
             partial(elected, k.tma_store_wait, d.right(stages - 1, stages)),
