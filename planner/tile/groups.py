@@ -6,15 +6,17 @@ from dataclasses import dataclass
 
 from tileproof.constraints.expr import TRUE, Expr, ceil_div, lift, maximum, minimum, select
 from tileproof.constraints.rule import Rule
-from tileproof.planner.ir.program import Program
-from tileproof.planner.ir.values import Value, apply, as_value, choose, shuffle_idx
+from tileproof.planner.ir.builder import RegisterArray
+from tileproof.planner.ir.program import WARP, Program
+from tileproof.planner.ir.values import Value, apply, as_value, choose, shuffle_idx, shuffle_up
 from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.program import GlobalTensor
+from tileproof.planner.tile.scans import last_lane_within, running
 from tileproof.planner.tile.schedulers import GRID_ORDERS, OutputTile, Raster
 
 _THREADS = 128
-_ENDS_AT_ONCE = 8
+_LOADS_AT_ONCE = 4
 _WARP_ROWS = 16
 
 
@@ -102,6 +104,13 @@ class GroupedRaster(Raster):
             steps, row, col, minimum(group, self.groups - 1), lift(0), lift(0), number, group >= self.groups
         )
 
+    def reaches(self, tile: GroupTile, row: Expr) -> Expr:
+        """Whether the tile has rows from this one on. They end where the next tile's start."""
+        if row.hi == 0 and self.cluster[0].hi == 1:
+            return TRUE
+        after = self._read(self.first_rows, minimum(tile.number + 1, self.most - 1), 0, self.sizes[0])
+        return self.k.let("has_rows", (tile.row + row < after) | (tile.number + 1 >= self._down))
+
     def fetch_owners(self, first: Expr | None) -> None:
         """Brings the owners of a warp's rows into the cache while the steps run, if `first` is the first of them."""
         self._fetched = None
@@ -121,7 +130,7 @@ class GroupedRaster(Raster):
         return minimum(maximum(self.k.index(self.k.read(table.ir[at])), least), most)
 
     def tables(self) -> Program:
-        """Thread i walks the groups, and keeps what it passes about row i and about the i-th row of tiles."""
+        """Each warp scans the groups, one a lane. Thread i finds row i among them, and the i-th row of tiles."""
         rows, height = self.sizes[0], int(self.height)
         k = self.t.helper("group_tables", ceil_div(maximum(rows, self.most), _THREADS), _THREADS)
         i = k.let("i", k.block_x * _THREADS + k.thread)
@@ -130,26 +139,39 @@ class GroupedRaster(Raster):
         def whole_tiles(count: Value) -> Value:
             return (count.to("u32") / height).to("i32")
 
-        start, tiles, owner, first_row, group = state = [
-            k.registers(name, "i32") for name in ("start", "tiles", "owner", "first_row", "group")
-        ]
-        for each in state:
-            each.fill(0)
-        with k.loop("first_group", self.groups + 1, step=_ENDS_AT_ONCE) as first:
-            ends = k.registers("group_ends", "i32", _ENDS_AT_ONCE)
-            with k.unrolled("j", _ENDS_AT_ONCE) as j:
-                k.load(ends.part(j, 1), self.ends.ir[first + j], first + j < self.groups)
-            with k.unrolled("j", _ENDS_AT_ONCE) as j:
-                end = k.registers("end", "i32")
-                end[0] = choose(
-                    first + j < self.groups, apply("min", apply("max", ends[j], start[0]), last), last
-                )
-                reached, begun = start[0] <= own, tiles[0] <= own
-                owner[0] = choose(reached, tiles[0] + whole_tiles(own - start[0]), owner[0])
-                first_row[0] = choose(begun, start[0] + (own - tiles[0]) * height, first_row[0])
-                group[0] = choose(begun, as_value(first + j, "i32"), group[0])
-                tiles[0] = tiles[0] + whole_tiles(end[0] - start[0] + (height - 1))
-                start[0] = end[0]
+        def kept(name: str, value: Value | int) -> RegisterArray:
+            held = k.registers(name, "i32")
+            held[0] = value
+            return held
+
+        start, tiles, owner, first_row, group = (
+            kept(name, 0) for name in ("start", "tiles", "owner", "first_row", "group")
+        )
+        with k.loop("first_group", self.groups + 1, step=WARP * _LOADS_AT_ONCE) as first:
+            ends = k.registers("group_ends", "i32", _LOADS_AT_ONCE)
+            with k.unrolled("j", _LOADS_AT_ONCE) as j:
+                mine = first + j * WARP + k.lane
+                k.load(ends.part(j, 1), self.ends.ir[mine], mine < self.groups)
+            with k.unrolled("j", _LOADS_AT_ONCE) as j, k.when(first + j * WARP <= self.groups):
+                given = choose(first + j * WARP + k.lane < self.groups, ends[j], last)
+                end = kept("end", apply("min", running(k, "max", apply("max", given, start[0])), last))
+                begin = kept("begin", shuffle_up(end[0], 1))
+                begin[0] = choose(k.lane > 0, begin[0], start[0])
+                count = kept("count", whole_tiles(end[0] - begin[0] + (height - 1)))
+                after = kept("after", running(k, "add", count[0]) + tiles[0])
+                before = kept("before", after[0] - count[0])
+
+                def found(rising: Value) -> tuple[Expr, Value, Value]:
+                    lane = last_lane_within(k, rising, i)
+                    row, tile = (kept("found", shuffle_idx(each[0], lane)) for each in (begin, before))
+                    return lane, row[0], tile[0]
+
+                _, row, tile = found(begin[0])
+                owner[0] = choose(start[0] <= own, tile + whole_tiles(own - row), owner[0])
+                lane, row, tile = found(before[0])
+                first_row[0] = choose(tiles[0] <= own, row + (own - tile) * height, first_row[0])
+                group[0] = choose(tiles[0] <= own, as_value(first + j * WARP + lane, "i32"), group[0])
+                start[0], tiles[0] = shuffle_idx(end[0], WARP - 1), shuffle_idx(after[0], WARP - 1)
         k.write(self.owners.ir[i], owner[0], i < rows)
         k.write(self.first_rows.ir[i], first_row[0], i < self.most)
         k.write(self.tile_groups.ir[i], group[0], i < self.most)

@@ -1,10 +1,11 @@
 """A formula's sums of products, and what it does with them, as a tile program."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tileproof.constraints.errors import InputError
 from tileproof.constraints.expr import (
+    TRUE,
     Expr,
     Scalar,
     all_of,
@@ -31,7 +32,8 @@ from tileproof.planner.tile.block_scales import BlockScales
 from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.fma import FmaProduct
-from tileproof.planner.tile.groups import GroupedRaster
+from tileproof.planner.tile.fragments import Accumulator
+from tileproof.planner.tile.groups import GroupedRaster, GroupTile
 from tileproof.planner.tile.pipelines import Feed, Pipeline, Stream
 from tileproof.planner.tile.prefetch import Prefetch
 from tileproof.planner.tile.products import TensorCoreProduct, TileProduct
@@ -121,6 +123,7 @@ class ContractionProgram(TileProgram):
                 for scales, acc in zip(self.scales, sums, strict=True):
                     scales.start(k, acc, lambda step: self._step_frame(tile, step))
                 self.results.start(sums[0], tile)
+                needed = self._has_rows(tile, sums)
                 in_registers = list(filter(None, (x.start_fragments(tile, sums[0]) for x in self.operands)))
                 with k.loop("step", tile.steps) as step:
                     next_step = minimum(step + 1, tile.steps - 1)
@@ -132,7 +135,8 @@ class ContractionProgram(TileProgram):
                         self._convert(feed, slot, tile, step)
                     for product, acc, factor in zip(self.products, sums, factors, strict=True):
                         product.scale = factor
-                        product.multiply(acc, slot, step == 0)
+                        with k.when(needed):
+                            product.multiply(acc, slot, step == 0)
                     first.wait(lags * len(sums), *sums)
                     with k.when(step > 0 if lags else True):
                         feed.release(self.stream)
@@ -144,6 +148,18 @@ class ContractionProgram(TileProgram):
                     feed.drain()
                 self.results.store(sums, tile)
             self.results.epilogue.drain()
+
+    def _has_rows(self, tile: OutputTile, sums: Sequence[Accumulator]) -> Expr:
+        """A group's last tile is often so short that a warpgroup can leave its products out."""
+        scheduler = self.scheduler
+        if not (
+            isinstance(tile, GroupTile) and isinstance(scheduler, GroupedRaster) and known(self.f.is_wgmma)
+        ):
+            return TRUE
+        if (needed := scheduler.reaches(tile, sums[0].row)) is not TRUE and not self.c.promotes:
+            for acc in sums:
+                acc.array.fill(0)
+        return needed
 
     def _step_frame(self, tile: OutputTile, step: Expr) -> Frame:
         frame, depth = self.frame(tile), self.f.depth

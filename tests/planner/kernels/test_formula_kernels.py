@@ -110,6 +110,21 @@ def test_ends_may_hold_anything(seed):
     assert_computes(tp.lower(planned("grouped")), GROUPED, inputs)
 
 
+def test_more_groups_than_one_scan_takes_with_tiles_that_leave_a_warpgroup_idle():
+    op = tp.GroupedMatmul(groups=130, m=600, n=16, k=64, dtype="bf16")
+    where = {
+        "instruction": "wgmma_64x16x16",
+        "tile_m": 128,
+        "warp_tile_m": 64,
+        "cluster_m": 1,
+        "cluster_n": 1,
+    }
+    rows = np.zeros(130, np.int32)
+    rows[[0, 31, 32, 70, 127, 128, 129]] = 64, 65, 129, 1, 128, 30, 100
+    inputs = op.random_inputs() | {"ends": rows.cumsum(dtype=np.int32)}
+    assert_computes(tp.lower(tp.plan(op, "h100", where=where)), op, inputs)
+
+
 def test_a_grouped_kernel_that_stores_rows_of_other_groups_is_refuted(monkeypatch):
     plan = planned("grouped")
     monkeypatch.setattr(GroupedRaster, "ownership", lambda *_: lambda row: TRUE)
