@@ -332,6 +332,9 @@ class Builder(Declarations):
     def release(self, ring: Ring) -> None:
         self.add(s.Release(ring))
 
+    def skip(self, ring: Ring, count: ExprLike) -> None:
+        self.add(s.Skip(ring, lift(count)))
+
     # Results
 
     def add(self, statement: s.AnyStatement) -> None:

@@ -97,6 +97,7 @@ SyncKind: TypeAlias = Literal[
     "fill",  # (bytes announced,)
     "take_full",  # waits for the ring's next full slot, which the statement binds
     "release",
+    "skip",  # (count,): passes so many of the ring's full slots
     "trade",  # moves to `count` registers a thread, and waits until the block has them to give
 ]
 

@@ -560,6 +560,19 @@ class Release(Statement):
         return Effects(syncs=(Sync("warp_barrier"), Sync("release", on=self.ring)), collectives=(together,))
 
 
+@dataclass(frozen=True, eq=False)
+class Skip(Statement):
+    """Moves the cursors of Acquire and Release past `count` slots that other threads take. It waits for nothing."""
+
+    ring: Ring
+    count: Expr
+
+    @cached_property
+    def effects(self) -> Effects:
+        within = Limit("the slots that are skipped", self.count, range(1 << 31))
+        return Effects(syncs=(Sync("skip", (self.count,), self.ring),), limits=(within,))
+
+
 Structure: TypeAlias = Comment | Let | Index | For | If | Role | Produce | Acquire
 """The statements that name integers or nest others."""
 Computation: TypeAlias = (
@@ -568,7 +581,7 @@ Computation: TypeAlias = (
 )  # fmt: skip
 Synchronisation: TypeAlias = (
     AsyncCommit | AsyncWait | WgmmaFence | WgmmaCommit | WgmmaWait | TmaStoreCommit | TmaStoreWait | ProxyFence
-    | Barrier | WarpBarrier | ClusterBarrier | MBarrierArrive | MBarrierWait | Release
+    | Barrier | WarpBarrier | ClusterBarrier | MBarrierArrive | MBarrierWait | Release | Skip
 )  # fmt: skip
 AnyStatement: TypeAlias = Structure | Computation | Synchronisation
 

@@ -54,6 +54,9 @@ CONSTANTS = (
     Constant("partial_sector_ps", 1250, "More for one that covers only part of a sector."),
     Constant("staged_store_ps", 100, "One thread's trip through staging."),
     Constant(
+        "hidden_epilogue_permille", 100, "What shows of an epilogue while another warpgroup multiplies."
+    ),
+    Constant(
         "sharing_permille", 90, "What blocks lose by sharing an SM, since they are not dealt out evenly."
     ),
     Constant(
@@ -111,10 +114,12 @@ class Work:
     """Loads for the next work tile start before this one is stored."""
     overlaps: Expr = FALSE
     takes_turns: Expr = FALSE
+    hides_epilogue: Expr = FALSE
+    """Other warps run the next work tile's steps while this one is stored."""
     reads_ahead: Expr = FALSE
     """Each step waits for a load from global memory that the step before it made."""
     warps: Expr = _NONE
-    """A block's that compute."""
+    """Those that compute one work tile."""
     stages: Expr = _NONE
     streams: Expr = _NONE
     """That have a slot in each stage. A step takes them in turn."""
@@ -207,13 +212,17 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
 
     # An SM's blocks share its units, but hide each other's waits.
     parts = maximum(w.step_parts, 1)
+    # Only the last tile's epilogue shows in full, unless epilogues take longer than the steps.
+    last = select(w.hides_epilogue, epilogue, 0)
+    shown = maximum(epilogue * c["hidden_epilogue_permille"] // 1000, epilogue - w.steps * busy)
+    epilogue = select(w.hides_epilogue, shown, epilogue)
     throughput = maximum(
         w.tiles_per_sm * (w.steps * busy // parts + epilogue), w.least_steps * busy // target.sm_count
     )
     # The first loads are issued at once, so only a loop with more steps than stages waits for a slot.
     stalls = maximum(w.rounds * w.steps // parts - w.stages * select(w.runs_ahead, 1, w.rounds), 0)
     alone = maximum(throughput, w.rounds * (w.steps * step // parts + epilogue + start) + stalls * stall)
-    on_sm = alone + select(w.rounds < w.tiles_per_sm, alone * c["sharing_permille"] // 1000, 0)
+    on_sm = alone + select(w.rounds < w.tiles_per_sm, alone * c["sharing_permille"] // 1000, 0) + last
     moved = w.l2_bytes * c["l2_ps_per_kib"] + w.shared_bytes * c["shared_ps_per_kib"]
     drawn = w.math_clocks * c["throttle_permille"] // mhz + moved // 1024_000
     throttle = maximum(w.tiles * w.steps // parts, w.least_steps) * drawn // target.sm_count
@@ -232,8 +241,8 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
         + _wide(w) * c["wide_cluster_ns"]
         + w.passes * c["pass_ns"],
         "fill and drain": load + w.stored_bytes * c["drain_ps_per_kib"] // 1024_000,
-        "main loop": on_sm - w.rounds * epilogue,
-        "epilogue": w.rounds * epilogue,
+        "main loop": on_sm - w.rounds * epilogue - last,
+        "epilogue": w.rounds * epilogue + last,
         "throttling": throttle,
         "waiting for memory": whole - on_sm - throttle,
         "split-K reduction": w.partial_bytes // 1024 * c["reduce_ps_per_kib"] // 1000 + merge,

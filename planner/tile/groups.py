@@ -82,9 +82,9 @@ class GroupedRaster(Raster):
     def each_tile(self) -> Iterator[OutputTile]:
         k, size = self.k, int(self.t.cluster)
         self._down = k.let("tile_rows", self._read(self.count, lift(0), 1, self.most))
-        first, blocks = k.block_x // size, maximum(self.t.grid[0] // size, 1)
+        first = k.block_x // size
         if known(self.persistent):
-            with k.loop("item", self.items, start=first, step=blocks) as item, self.tiles_of(item) as tile:
+            with self.each_item() as item, self.tiles_of(item) as tile:
                 yield tile
         else:
             with k.when(first < self.items), self.tiles_of(first) as tile:

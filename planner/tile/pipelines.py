@@ -13,13 +13,14 @@ from typing import Generic
 from tileproof.constraints.expr import Expr, ExprLike, all_of, implies, lift, minimum, select, total
 from tileproof.constraints.rule import Part, Rule
 from tileproof.planner.ir.memory import MBARRIER_BYTES
-from tileproof.planner.ir.program import WARP
+from tileproof.planner.ir.program import WARP, WARPGROUP
 from tileproof.planner.tile.copies import Copy
 from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.prefetch import Prefetch
 from tileproof.planner.tile.program import TilePart
 from tileproof.planner.tile.schedulers import Scheduler, W
+from tileproof.planner.tile.turns import Turns
 
 _CONSUMER_BARRIER = 1  # a block takes all up to its highest, and an SM has only 64
 _MOST_PENDING = 63  # groups that a cp.async wait can count
@@ -78,7 +79,8 @@ class Pipeline(TilePart):
 
     def consumers(self, scheduler: Scheduler[W]) -> AbstractContextManager["Feed[W]"]:
         """Writes the producers, if there are any, and enters the warps that compute."""
-        return (RingFeed if known(self.has_ring) else MultistageFeed)(self, scheduler).consumers()
+        ring = PingPongFeed if known(self.t.roles.own_tiles) else RingFeed
+        return (ring if known(self.has_ring) else MultistageFeed)(self, scheduler).consumers()
 
 
 class Feed(ABC, Generic[W]):
@@ -109,6 +111,12 @@ class Feed(ABC, Generic[W]):
     def drain(self) -> None:
         """Waits until the tiles' bytes are free for something else."""
 
+    def start_steps(self) -> None:
+        """Call it just before a tile's first step."""
+
+    def end_steps(self) -> None:
+        """Call it once the last step's products are issued."""
+
 
 class RingFeed(Feed[W]):
     @contextmanager
@@ -120,7 +128,7 @@ class RingFeed(Feed[W]):
             self.rings[stream] = k.ring(
                 t.unique(f"{stream.name}_ring"),
                 buffers,
-                consumer_warps=self.warps,
+                consumer_warps=int(t.roles.tile_warps),
                 cluster_wide=int(t.cluster) > 1,
                 offset=offset,
             )
@@ -140,7 +148,7 @@ class RingFeed(Feed[W]):
     def _produce(self, stream: Stream) -> None:
         k, ring = self.k, self.rings[stream]
         with (
-            self.each_tile() as tile,
+            self.scheduler.each_tile() as tile,
             k.loop("step", minimum(tile.steps, 1) if stream.once else tile.steps) as step,
         ):
             windows = {copy: copy.window(tile, step) for copy in stream.made}
@@ -172,6 +180,32 @@ class RingFeed(Feed[W]):
 
     def drain(self) -> None:
         """Nothing can: the producers run ahead into the next tile. A rule keeps these bytes apart."""
+
+
+class PingPongFeed(RingFeed[W]):
+    """Warpgroups take the block's tiles in turn from one ring, so that one multiplies while another stores.
+
+    A wait on a slot tells only two phases apart. So a warpgroup starts when the one before has all its slots.
+    """
+
+    @contextmanager
+    def each_tile(self) -> Iterator[W]:
+        k, scheduler, count = self.k, self.scheduler, self.warps * WARP // WARPGROUP
+        # The epilogue may have a barrier for each warpgroup, after the consumers' own.
+        self.turns = Turns(k, count, _CONSUMER_BARRIER + 1 + count)
+        with scheduler.each_tile() as tile:
+            is_mine = scheduler.round % count == self.turns.mine
+            with k.when(~is_mine):
+                for ring in self.rings.values():
+                    k.skip(ring, tile.steps)
+            with k.when(is_mine):
+                yield tile
+
+    def start_steps(self) -> None:
+        self.turns.wait(self.scheduler.round > 0)
+
+    def end_steps(self) -> None:
+        self.turns.pass_on(self.scheduler.has_next)
 
 
 class MultistageFeed(Feed[W]):

@@ -115,7 +115,7 @@ class TensorCoreProduct(TileProduct):
 
     @property
     def issuers(self) -> Expr:
-        return self.t.roles.consumer_warps // select(self.is_wgmma, 4, 1)
+        return self.t.roles.tile_warps // select(self.is_wgmma, 4, 1)
 
     @property
     def accumulator_registers(self) -> Expr:

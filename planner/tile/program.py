@@ -180,7 +180,9 @@ class TileProgram(ABC):
         spilled = maximum(
             total(part.amount for part in self.live_registers()) - self.roles.consumer_budget, 0
         )
-        own = Work(warps=self.roles.consumer_warps, spilled_registers=spilled)
+        own = Work(
+            warps=self.roles.tile_warps, hides_epilogue=self.roles.own_tiles, spilled_registers=spilled
+        )
         return sum((part.work() for part in self.parts), own)
 
     def all_rules(self) -> tuple[Rule, ...]:

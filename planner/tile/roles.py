@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tileproof.constraints.expr import (
+    FALSE,
     Expr,
     ExprLike,
     lift,
@@ -14,7 +15,7 @@ from tileproof.constraints.expr import (
 from tileproof.constraints.families import resources
 from tileproof.constraints.families.tiling import divides
 from tileproof.constraints.rule import Rule, limit
-from tileproof.planner.ir.program import WARP
+from tileproof.planner.ir.program import WARP, WARPGROUP
 from tileproof.planner.tile.fields import Fields, needs_feature
 from tileproof.targets.target import Target
 
@@ -33,6 +34,8 @@ class Roles:
     registers: Expr
     producer_registers: Expr
     consumer_registers: Expr
+    own_tiles: Expr = FALSE
+    """Each consumer warpgroup has work tiles of its own."""
 
     @property
     def trades_registers(self) -> Expr:
@@ -41,6 +44,11 @@ class Roles:
     @property
     def consumer_warps(self) -> Expr:
         return maximum(self.warps - self.producer_warps, 0)
+
+    @property
+    def tile_warps(self) -> Expr:
+        """The consumers that share a work tile."""
+        return select(self.own_tiles, WARPGROUP // WARP, self.consumer_warps)
 
     @property
     def consumer_budget(self) -> Expr:

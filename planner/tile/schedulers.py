@@ -38,8 +38,9 @@ class Scheduler(TilePart, ABC, Generic[W]):
         self.persistent = self.grid_order == "persistent"
         # A cluster lies within one group of SMs, and a group of 18 has two to spare for clusters of four.
         self.usable_sms = select(t.cluster > 2, max(count * 10 // 11, 1), count)
-        resident = maximum(self.usable_sms // t.cluster * t.blocks_per_sm, 1)
-        t.grid = self.grid(select(self.persistent, minimum(self.items, resident), self.items) * t.cluster)
+        self.resident = maximum(self.usable_sms // t.cluster * t.blocks_per_sm, 1)
+        clusters = select(self.persistent, minimum(self.items, self.resident), self.items)
+        t.grid = self.grid(clusters * t.cluster)
 
     @property
     @abstractmethod
@@ -85,12 +86,16 @@ class Scheduler(TilePart, ABC, Generic[W]):
             with self.tiles_of(k.block_x // size) as tile:
                 yield tile
             return
-        clusters = maximum(self.t.grid[0] // size, 1)
-        with (
-            k.loop("item", self.items, start=k.block_x // size, step=clusters) as item,
-            self.tiles_of(item) as tile,
-        ):
+        with self.each_item() as item, self.tiles_of(item) as tile:
             yield tile
+
+    @contextmanager
+    def each_item(self) -> Iterator[Expr]:
+        """Of a persistent grid. Inside, `round` counts the cluster's items, and `has_next` says if more follow."""
+        k, step = self.k, self.resident  # a smaller grid has only one round
+        with k.loop("item", self.items, start=k.block_x // int(self.t.cluster), step=step) as item:
+            self.round, self.has_next = item // step, item + step < self.items
+            yield item
 
 
 @dataclass(frozen=True, eq=False)

@@ -144,6 +144,11 @@ def binding():
     yield Witness(
         "cluster_grid", RING.of(m=256).but(cluster_m=2, grid_order="n,m,batch"), simulator, "out_of_bounds"
     )
+    turns = {"ping_pong": 1, "grid_order": "persistent"}
+    yield Witness("ping_pong_warpgroups", RING.but(turns))
+    yield Witness("ping_pong_ring", RING.but(warps(9), ping_pong=1))
+    yield Witness("ping_pong_unconverted", SCALED_RING.but(turns, warps(9)), simulator, "deadlock")
+    yield Witness("useful_ping_pong", RING.but(turns, warps(9)))
     yield Witness("thread_tiles_cover", FMA.but(tile(18, 32, 2)), simulator, WRONG)
     yield Witness("warp_tile_follows_binding", FMA.but(tile(32, 16, 1, 2)))
     yield Witness("store_from_registers", FMA.but(bound("store", "m", "n")))

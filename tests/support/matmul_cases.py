@@ -43,7 +43,16 @@ def random_case(seed, large=False):
     if pins.get("producer_warps") and pins.get("grid_order", "flat") in ORDERS[:2]:
         pins["prefetch"] = ("none", "first", "all")[seed // len(KINDS) % 3]
     pins["group_m"] = rng.choice((1, 2, 3, 16))
+    if kind == "wgmma_tma" and rng.random() < 0.3:
+        pins |= {"tile_m": pins["warp_tile_m"], "tile_n": pins["warp_tile_n"], "grid_order": "persistent"}
+        pins |= {"ping_pong": 1, "warps": rng.choice((8, 8, 12)) + pins["producer_warps"]}
+        target = few_sms(target)
     return op, target, pins
+
+
+def few_sms(target):
+    """So that a block of a small problem has several tiles."""
+    return tp.get_target(target).model_copy(update={"sm_count": 2, "calibration": None})
 
 
 def random_plan(seed, large=False):

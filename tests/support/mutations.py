@@ -14,7 +14,7 @@ from tileproof.targets.instruction import Instruction
 
 DROPPABLE = (
     s.Barrier, s.WarpBarrier, s.ClusterBarrier, s.AsyncCommit, s.AsyncWait, s.WgmmaFence, s.WgmmaCommit,
-    s.WgmmaWait, s.ProxyFence, s.TmaStoreCommit, s.TmaStoreWait, s.Release,
+    s.WgmmaWait, s.ProxyFence, s.TmaStoreCommit, s.TmaStoreWait, s.Release, s.Skip,
 )  # fmt: skip
 
 

@@ -6,6 +6,7 @@ import math
 import random
 
 import numpy as np
+from matmul_cases import few_sms
 
 import tileproof as tp
 from tileproof.targets.dtypes import numpy_dtype
@@ -230,6 +231,8 @@ def random_plan(op, target, seed, usual=()):
     rng = random.Random(seed)
     where = {name: rng.choice(_PINS[name]) for name in rng.sample(sorted(_PINS), rng.choice((0, 1, 2)))}
     where |= {"family": "wgmma"} if target == "h100" and not usual and rng.random() < 0.4 else {}
+    if where.get("family") == "wgmma" and not usual and rng.random() < 0.3:
+        where, target = where | {"ping_pong": 1}, few_sms(target)
     for pins in (dict(usual) | where, dict(usual)):
         with contextlib.suppress(tp.Infeasible):
             return tp.plan(op, target, where=pins)

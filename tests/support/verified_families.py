@@ -3,14 +3,11 @@
 from functools import cache
 
 import numpy as np
+from matmul_cases import few_sms
 
 import tileproof as tp
 from tileproof.planner.analysis.simulator import SimulationFault, simulate
 from tileproof.targets.dtypes import numpy_dtype
-
-
-def _two_sms(name):
-    return tp.get_target(name).model_copy(update={"sm_count": 2, "calibration": None})
 
 
 def _tiles(m, n, k, warp_m, warp_n, **others):
@@ -77,7 +74,7 @@ FAMILIES = {
 @cache
 def family_module(name):
     op, target, pins = FAMILIES[name]
-    return tp.lower(tp.plan(op, _two_sms(target), where=pins)).ir
+    return tp.lower(tp.plan(op, few_sms(target), where=pins)).ir
 
 
 def random_inputs(module, sizes=None):

@@ -205,14 +205,14 @@ def mbarrier_wait(statement: s.MBarrierWait, launch: SimulatedLaunch) -> Step:
     return lambda strand: _wait(strand, statement.barriers, *arguments(strand.values))
 
 
-def _advance(strand: Strand, ring: Ring, cursor: str) -> tuple[Any, Any]:
+def _advance(strand: Strand, ring: Ring, cursor: str, by: Any = 1) -> tuple[Any, Any]:
     """Moves the active threads' cursor on. Gives the slot where it was, and the parity of its wraps."""
     counts = strand.cursors.get((ring.name, cursor))
     if counts is None:
         counts = strand.cursors[ring.name, cursor] = np.zeros(strand.size, np.int64)
     count = collapse(counts[strand.on])
     wraps, slot = divmod(count if type(count) is int else counts, ring.stages)
-    counts[strand.on] += 1
+    counts[strand.on] += np.broadcast_to(by, counts.shape)[strand.on]
     return slot, wraps & 1
 
 
@@ -258,5 +258,15 @@ def release(statement: s.Release, launch: SimulatedLaunch) -> Step:
         for block in range(launch.program.cluster) if ring.cluster_wide else strand.lanes.blocks:
             _arrive(strand, ring, ring.stages + slot, 0, block)
         strand.restore(saved)
+
+    return step
+
+
+def skip(statement: s.Skip) -> Step:
+    count = vectorize(statement.count)
+
+    def step(strand: Strand) -> None:
+        for cursor in ("acquire", "release"):
+            _advance(strand, statement.ring, cursor, *count(strand.values))
 
     return step

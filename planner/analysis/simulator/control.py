@@ -180,6 +180,8 @@ def _step(statement: s.AnyStatement, launch: SimulatedLaunch) -> Step | None:
             return barriers.acquire(statement, launch)
         case s.Release():
             return barriers.release(statement, launch)
+        case s.Skip():
+            return barriers.skip(statement)
         case s.Index():
             return registers.index(statement, launch)
         case s.Atomic():

@@ -106,7 +106,8 @@ def tile_loops(program: Program) -> list[s.For]:
                 return False
         return True
 
-    if program.mbarriers or not independent(program.body):
+    takes_turns = any(isinstance(each, s.Skip) for each in all_statements(program.body))
+    if program.mbarriers or takes_turns or not independent(program.body):
         return []
     return loops if len({tuple(map(id, (each.start, each.stop, each.step))) for each in loops}) == 1 else []
 

@@ -24,6 +24,8 @@ def slot_facts(body: Sequence[Site], cursor: Cursor, slots: frozenset[str]) -> I
 
     def taken(site: Site) -> Expr | None:
         """How many slots one run of the site takes."""
+        if isinstance(site.statement, s.Skip) and cursor == (site.statement.ring, "take_full"):
+            return site.statement.count if names(site.statement.count).isdisjoint(slots) else None
         inside = taken_by(site.body)
         if inside is None or inside is lift(0) or site.cursor == cursor:
             return None if inside is None else inside + int(site.cursor == cursor)

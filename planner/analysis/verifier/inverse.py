@@ -29,14 +29,15 @@ class Inverse:
     ) -> None:
         """Each equation is (an expression, its value). The values mention only `given` variables.
 
-        A fact that equates something with given variables alone is one more equation.
+        A fact that equates two things is one more equation, once either is known.
         """
         self._loops, self._facts, self._given, self._prover = loops, facts, given, prover
         self._values: dict[Expr, Expr] = {}
         self._known: dict[Expr, bool] = {}
         self._implied: set[Expr] = set()  # nodes whose value follows from those that their parts were given
         self._needs: list[Expr] = []
-        stated = (fact.args[::way] for fact in facts if fact.op == "eq" for way in (1, -1))
+        stated = [fact.args[::way] for fact in facts if fact.op == "eq" for way in (1, -1)]
+        self._stated = [(a, b) for a, b in stated if a.sort == "int" and not names(b) <= given]
         self._pending = [
             *equations,
             *((a, b) for a, b in stated if names(b) <= given and not names(a) <= given),
@@ -99,6 +100,11 @@ class Inverse:
         for loop in self._loops:
             if loop.needs_trip and self._is_known(loop.var) and not self._is_known(loop.counted):
                 self._assign(loop.counted, self.value(loop.var))
+                return True
+        for position, (unknown, known) in enumerate(self._stated):
+            if self._is_known(known) and not self._is_known(unknown):
+                self._pending.append((unknown, self.value(known)))
+                del self._stated[position]
                 return True
         if any(self._unclamp(node, strict) for node in list(self._values) if node.op in ("min", "max")):
             return True

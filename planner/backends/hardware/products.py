@@ -106,6 +106,11 @@ class _Product:
         pairs = (1, 2) if target.limits.tensor_memory_columns else (1,)
         self.cluster_m = number("cluster_m", 1, 64, pairs, "Blocks of a cluster along m, which share B.")
         self.cluster_n = number("cluster_n", 1, 64, (1,), "Blocks of a cluster along n, which share A.")
+        self.tile_warps = block.consumers
+        if block.on_nvidia:
+            meaning = "1 if consumer warpgroups take whole tiles in turn, so that one stores while another multiplies."
+            own_tiles = fields.one_of("ping_pong", (0, 1), meaning, (0,)) == 1
+            self.tile_warps = select(own_tiles, minimum(block.consumers, 4), block.consumers)
         self.load = {
             x: fields.one_of(f"load_{x}", block.paths, f"How {x.upper()} is read.", None, False) for x in "ab"
         }
@@ -175,7 +180,7 @@ class _Product:
 
     def rules(self) -> Iterator[Rule]:
         block, instruction = self.block, self.tiling.first
-        for rule in self.tiling.rules(block.warps, block.consumers):
+        for rule in self.tiling.rules(block.warps, self.tile_warps):
             counts_warps = rule.id in ("warp_tiles_cover", "instruction_tiles")
             yield rule.when(self.threads.all_compute) if self.threads and counts_warps else rule
         if self.c is None:

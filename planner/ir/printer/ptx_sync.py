@@ -129,3 +129,16 @@ struct Cursor {{
   }}
 }};"""
     return helpers.define("Cursor", "A place in a ring: the slot, and the parity to wait for there.", text)
+
+
+def skip_slots(helpers: Helpers) -> str:
+    cursor_type(helpers)
+    return helpers.function(
+        "skip_slots",
+        "Advances a cursor `count` times.",
+        "Cursor<Stages>& cursor, unsigned count",
+        "const unsigned passed = cursor.slot + count;",
+        "cursor.slot = passed % Stages;",
+        "cursor.phase ^= passed / Stages & 1;",
+        template="int Stages",
+    )

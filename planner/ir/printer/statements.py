@@ -282,6 +282,12 @@ class Body:
                 return call(ptx_sync.mbarrier_wait(helpers), text.barrier(barriers.name, index), text(parity))
             case s.Release(ring):
                 return self._release(ring)
+            case s.Skip(ring, count):
+                skip, cursors = (
+                    ptx_sync.skip_slots(helpers),
+                    (self._cursor(ring, x) for x in ("read", "release")),
+                )
+                return [line for cursor in cursors for line in call(skip, cursor, text(count))]
             case s.AsyncCommit():
                 return [ptx_sync.plain(helpers, "cp_async_commit")]
             case s.WgmmaCommit():

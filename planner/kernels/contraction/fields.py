@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from tileproof.constraints.expr import Expr, ceil_div, implies, lift, maximum, select
-from tileproof.constraints.rule import Rule, pruning
+from tileproof.constraints.expr import Expr, ceil_div, implies, lift, maximum, minimum, select
+from tileproof.constraints.rule import Kind, Rule, pruning
 from tileproof.planner.kernels.contraction.sources import Source
 from tileproof.planner.operations.formulas.contraction import Contraction, Dim
 from tileproof.planner.tile.axes import Axes
@@ -74,6 +75,13 @@ class ContractionFields:
         sizes = (1, 2, 4) if tma and target.has("multicast") else (1,)
         self.cluster_m = number("cluster_m", 1, 64, sizes, "Blocks of a cluster along m, which share B.")
         self.cluster_n = number("cluster_n", 1, 64, sizes, "Blocks of a cluster along n, which share A.")
+        meaning = (
+            "1 if consumer warpgroups take whole tiles in turn, so that one stores while another multiplies."
+        )
+        results = math.prod(c.extent(dim).hi for dim in (*c.batch, *c.rows, *c.cols)) * len(c.products)
+        # It needs two tiles on an SM. And a lone warpgroup leaves the tensor cores idle while it promotes sums.
+        gains = "wgmma" in families and results > target.sm_count * 128 * 128 and not c.promotes
+        self.ping_pong = fields.one_of("ping_pong", (0, 1), meaning, (0, 1) if gains else (0,)) == 1
         issuer = "of the warp or warpgroup that issues the instruction."
         self.warp_tile_m = number("warp_tile_m", 1, _MAX_TILE, warp_m, f"Rows {issuer}")
         self.warp_tile_n = number("warp_tile_n", 1, _MAX_TILE, warp_n, f"Columns {issuer}")
@@ -99,6 +107,7 @@ class ContractionFields:
             producer_registers=(0, 40, 32) if trades else (0,),
             consumer_registers=(0, 232, 160) if trades else (0,),
         )
+        self.roles = replace(self.roles, own_tiles=self.ping_pong)
         self.has_ring = self.roles.producer_warps > 0
         self.stages = number(
             "stages", 1, 256, (4, 3, 5, 6, 8, 2, 1), "Tiles of A and B that shared memory holds."
@@ -131,6 +140,36 @@ class ContractionFields:
                 sentence = f"The sides of the box multiply to `tile_{axis}`."
                 holds = math.prod(side.box, start=lift(1)) == side.tile
                 yield Rule(f"box_{axis}", "lowering", sentence, holds, definition=True)
+
+    def ping_pong_rules(self, converts: Expr) -> Iterator[Rule]:
+        def rule(id: str, kind: Kind, sentence: str, holds: Expr) -> Rule:
+            return Rule(id, kind, sentence, implies(self.ping_pong, holds), definition=True)
+
+        consumers, narrowest = (
+            self.roles.consumer_warps,
+            minimum(self.tile_m, self.tile_n * len(self.c.products)),
+        )
+        yield rule(
+            "ping_pong_warpgroups",
+            "lowering",
+            "Taking turns needs two or more consumer warpgroups.",
+            self.is_wgmma & (consumers >= 8),
+        )
+        yield rule(
+            "ping_pong_ring",
+            "lowering",
+            "Warpgroups take tiles in turn only in a persistent grid, from a ring that a producer fills.",
+            self.has_ring & (self.grid_order == "persistent"),
+        )
+        if any(source.converts for source in self.sources):
+            sentence = "All consumers convert a shared tile together, so then they cannot take tiles in turn."
+            yield Rule("ping_pong_unconverted", "lowering", sentence, implies(self.ping_pong, ~converts))
+        yield rule(
+            "useful_ping_pong",
+            "preference",
+            "Tiles are taken in turn by two warpgroups, are at least 96 by 96, and have all of K.",
+            (consumers == 8) & (narrowest >= 96) & (self.split_k == 1),
+        )
 
     def _memory(self) -> None:
         c, fields, names = self.c, self.t.fields, [source.name for source in self.sources]

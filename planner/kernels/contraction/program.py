@@ -125,6 +125,7 @@ class ContractionProgram(TileProgram):
                 self.results.start(sums[0], tile)
                 needed = self._has_rows(tile, sums)
                 in_registers = list(filter(None, (x.start_fragments(tile, sums[0]) for x in self.operands)))
+                feed.start_steps()
                 with k.loop("step", tile.steps) as step:
                     next_step = minimum(step + 1, tile.steps - 1)
                     factors = [scales.advance(step, next_step) for scales in self.scales]
@@ -140,6 +141,7 @@ class ContractionProgram(TileProgram):
                     first.wait(lags * len(sums), *sums)
                     with k.when(step > 0 if lags else True):
                         feed.release(self.stream)
+                feed.end_steps()
                 if lags:
                     first.wait(0, *sums)
                     feed.release(self.stream)
@@ -211,6 +213,7 @@ class ContractionProgram(TileProgram):
         if self.c.has_block_scales:
             sentence = "A step's sums take one block scale, so a K tile lies inside a block of 128."
             yield Rule("step_in_scale_block", "lowering", sentence, PROMOTED_TERMS % f.tile_k == 0)
+        yield from f.ping_pong_rules(any_of(*(conversion.when for conversion in self.conversions)))
         yield from f.box_rules()
         for pair, product in zip(self.pairs, self.products, strict=True):
             for x in pair:
@@ -249,6 +252,7 @@ class ContractionProgram(TileProgram):
             Part("fragments, partial sums or bias", maximum(fragments + scales, self.results.registers)),
             Part("addresses and counters", select(converts, 0, addresses)),
             Part("addresses and values being expanded", select(converts, 80, 0)),
+            Part("owners of rows", select((f.warp_tile_m > 64) & bool(self.c.groups), 8, 0)),
             Part("masks of narrow stores", select(narrow & ~converts, 16, 0)),
         )
 

@@ -38,6 +38,7 @@ IDIOMS = {
     pipelines.tma_by_hand: (3, _ANY),
     pipelines.tma_store: (2, _ANY),
     pipelines.ring: (6, _SEVERAL_WARPS),
+    pipelines.ring_in_turns: (2, (96,)),
     pipelines.warpgroup_product: (1, (128,)),
     clusters.remote_arrivals: (1, _ANY),
     clusters.passing: (3, _ANY),

@@ -133,6 +133,26 @@ def ring(d):
         d.surely(k.cluster_barrier)
 
 
+def ring_in_turns(d):
+    """Two warps take alternate jobs from a ring that the third fills, and each skips the other's slots."""
+    k, stages, trips, jobs = d.k, d.pick(1, 2, 3), d.trips(), d.pick(2, 3, d.n // 2 + 1)
+    x, tile, first, _ = d.input(d.n + 2, 32), d.shared(stages, 32), d.barrier_id(), d.barrier_id()
+    slots = k.ring(d.name("ring"), [tile], producer_threads=32, consumer_warps=d.count(1))
+    with d.warps_from(2, 1), d.loop(jobs), d.loop(trips) as i, k.produce(slots) as slot:
+        k.copy(tile[slot, k.lane], x[i, k.lane])
+    with d.warps_from(0, 2), d.loop(jobs) as job:
+        with k.when(job % 2 != k.warp):
+            d.surely(k.skip, slots, d.right(trips, trips + 1, trips + stages, 1), trip=job)
+        with k.when(job % 2 == k.warp):
+            with k.when(job > 0):
+                d.surely(k.barrier, first + k.warp % 2, 64, trip=job)
+            with d.loop(d.near(trips)) as i:
+                d.read(tile[k.acquire(slots), 31 - k.lane])
+                d.surely(k.release, slots, trip=i)
+            with k.when(job + d.right(1, 2) < jobs):
+                k.barrier(first + (k.warp + 1) % 2, 64, wait=False)
+
+
 def warpgroup_product(d):
     """wgmma on an operand that the threads write, with one group in flight or none."""
     k, wgmma, pending = d.k, get_instruction("wgmma_64x8x16", "f16"), d.pick(0, 1)

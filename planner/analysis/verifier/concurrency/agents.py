@@ -71,6 +71,11 @@ class Agent:
                 counts[op.data] += 1
         return found
 
+    def loop_test(self, pc: int, depth: int) -> int:
+        """Tells apart the tests of the last loop at this depth that it has come to."""
+        loops = (op for op in self.ops[pc::-1] if op.kind == "loop" and op.data == depth)
+        return next((id(op.terms[0]) for op in loops), 0)
+
 
 def add_agents(agents: list[Agent], launch: SymbolicLaunch, rank: int, ops: list[Op]) -> None:
     """Appends those of one block of the cluster."""

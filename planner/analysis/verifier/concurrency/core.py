@@ -117,6 +117,10 @@ class Core:
         state.counters[agent] = (*outer, trips + 1)
         state.pcs[agent] = op.jump - 1
         state.resting |= 1 << agent
+        if ended := self.script.slots_inside[
+            op.site
+        ]:  # or states would differ in slots that nothing can name
+            state.slots[agent] = tuple(0 if at in ended else x for at, x in enumerate(state.slots[agent]))
 
     def access(self, state: State, agent: int, op: Op) -> None:
         record = self.events.record(op.data, self.values(state, agent, op), agent, self.agents[agent].rank)

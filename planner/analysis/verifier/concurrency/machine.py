@@ -292,6 +292,10 @@ class Machine(Trades):
             self._count(state, agent, op, numbers, me.warps, 0)
         self._advance(state, agent, ring, RELEASE)
 
+    def skip(self, state: State, agent: int, op: Op) -> None:
+        for which in (ACQUIRE, RELEASE) * op.count:
+            self._advance(state, agent, op.on, which)
+
     def signal(self, state: State, agent: int, op: Op) -> None:
         index, mask, *parameters = self.values(state, agent, op)
         for rank in (rank for rank in range(self.script.ranks) if mask >> rank & 1):

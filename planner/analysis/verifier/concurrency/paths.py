@@ -192,12 +192,17 @@ class AllPaths(Paths):
 
     def _ready(self, state: State, depth: int, least: int) -> bool:
         """Whether all the agents seem to be in one loop. One that has yet to enter it needs its first facts."""
-        places = {
-            (counters[:depth], len(counters) > depth, agent.loops_entered[pc][depth])
+        running = [
+            (agent, pc, counters)
             for agent, pc, counters in zip(self.script.agents, state.pcs, state.counters, strict=True)
             if agent.depth > depth and pc < len(agent.ops)
-        }
-        return len(places) == 1 or least >= self.window + _PATIENCE
+        ]
+        # Loops seem to be one if as many come before each, or if they end by the same test.
+        together = len({(counters[:depth], len(counters) > depth) for *_, counters in running}) == 1 and (
+            len({agent.loops_entered[pc][depth] for agent, pc, _ in running}) == 1
+            or len({agent.loop_test(pc, depth) for agent, pc, _ in running}) == 1
+        )
+        return together or least >= self.window + _PATIENCE
 
     def value(self, state: State, agent: int, expr: Expr) -> int:
         value = super().value(state, agent, expr)

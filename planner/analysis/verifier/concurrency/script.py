@@ -15,7 +15,7 @@ from typing import Any, Literal, assert_never
 import numpy as np
 
 from tileproof.constraints.errors import Undecided
-from tileproof.constraints.expr import TRUE, Expr, all_of, integer, lift, maximum, minimum
+from tileproof.constraints.expr import TRUE, Expr, all_of, integer, lift, maximum, minimum, total
 from tileproof.planner.analysis.verifier.accesses import Access
 from tileproof.planner.analysis.verifier.concurrency.agents import Agent, Op, add_agents
 from tileproof.planner.analysis.verifier.concurrency.footprints import (
@@ -37,6 +37,7 @@ from tileproof.planner.analysis.verifier.terms import (
     fix,
     grid,
     index_variable,
+    linear,
     names,
     tabulate,
 )
@@ -56,6 +57,19 @@ _MOST_CASES = {"coarse": 4, "fine": MOST_VALUES, "exact": math.inf}
 def counter(depth: int) -> Expr:
     """The trips made so far by the loop at this depth, among those that are neither unrolled nor folded."""
     return integer(f"trip#{depth}", 0, MOST_TRIPS)
+
+
+def _whole_trips(node: Expr) -> Expr:
+    """`(block + blocks * trip) // blocks` is the trip, on which all the agents can be seen to agree."""
+    if node.op != "div":
+        return node
+    (terms, rest), step = linear(node.args[0], lambda _: False), node.args[1]
+    for atom, scale in terms.items():
+        if scale is step and atom.op == "var" and atom.name.startswith("trip#"):
+            start = total(other * by for other, by in terms.items() if other is not atom) + rest
+            if start.lo >= 0 and start.hi < step.lo:
+                return atom
+    return node
 
 
 @dataclass(frozen=True)
@@ -92,6 +106,10 @@ class Script:
         self.cluster = index_variable(CLUSTER, self.launch.program.grid[0].hi // self.ranks - 1)
         self.agents: list[Agent] = []
         self.slots = self.launch.slots
+        self.slots_inside = {
+            site: {self.slots.index(take.slot.name) for take in every_site(site.body) if take.cursor}
+            for site in self.launch.sites
+        }
         self._words: dict[Registers, int] = {}  # where each array that wgmma uses starts, in a mask of words
         for site in self.launch.sites:
             for use in site.effects.registers if site.effects.product == "wgmma" else ():
@@ -136,6 +154,8 @@ class Script:
                     return cluster // (divisor // ranks)
                 if node.op == "mod" and ranks % divisor == 0:
                     return lift(rank % divisor)
+            if node.op == "div" and node.args[1].is_const and not names(node).isdisjoint(scope):
+                return _whole_trips(rewrite.inside(node))
             if node.op == "lookup" and self._fixed and is_exact(node):
                 return rewrite(with_contents(node, self._fixed))
             return known.get(node.name) if node.op == "var" else None
@@ -241,6 +261,12 @@ class Script:
             case "send":
                 (written,) = patterns
                 return [op(*sync.operands, *written.parameters, data=written)]
+            case "skip":  # it keeps pace with the loops that fill and take these slots, if those are loops
+                count = place.rewrite(*sync.operands)
+                if count.is_const and count.lo <= _MOST_UNROLLED:
+                    return [replace(op(), count=count.lo)]
+                more = counter(place.depth) < count
+                return [Op("loop", site, place.scope, (more,), place.depth, body=[replace(op(), count=1)])]
             case "trade":  # the decreases that wait for no increase are to come first
                 grows = (sync.count or 0) >= self.launch.program.entry_registers
                 trade, pause = op(data=grows), Op("give_way", site, place.scope)

@@ -51,6 +51,7 @@ def every_construct():
         k.wgmma_commit()
         k.wgmma_wait(0, acc, a)
         k.release(ring)
+        k.skip(ring, k.block_x)
         k.wait(signal, 1, 0)
         k.mma(ir.get_instruction("mma_16x8x16", "bf16"), acc.part(0, 4), a.part(), a.part(0, 4))
         k.async_copy(tiles[1, k.lane, 0], source[k.let("row", k.thread_x // 3), 0], 16, k.lane % 17)
