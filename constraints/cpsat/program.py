@@ -202,6 +202,8 @@ class Program:
         parameters.linearization_level = parameters.cp_model_probing_level = parameters.symmetry_level = 0
         parameters.use_sat_inprocessing = False  # it takes several times as long as the search that it helps
         parameters.use_implied_bounds = parameters.auto_detect_greater_than_at_least_one_of = False
+        # What it learns then names bounds on parts of the cost, and so holds for many schedules at once.
+        parameters.use_new_integer_conflict_resolution = True
         parameters.catch_sigint_signal = False
         parameters.absolute_gap_limit = 0  # gaps are doubles, too coarse for large objectives
         parameters.max_deterministic_time = budget.remaining * _DETERMINISTIC_TIME_PER_UNIT

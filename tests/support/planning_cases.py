@@ -12,6 +12,22 @@ from tileproof.planner.search.requirements import read_requirements
 
 NVIDIA = ("h100", "h100", "h100", "a100", "l40s", "l4", "rtx5090", "b200")
 AMD = ("mi300x", "mi355x", "mi250x")
+_F32_SCALES = {"sa": "f32", "sb": "f32"}
+_FORMULAS = (
+    ("silu(sum(x[m,k] * gate[n,k])) * sum(x[m,k] * up[n,k])", "bf16", {}),
+    ("sum(a[m,k] * b[n,k]) * sa[m] * sb[n] + c[m,n]", "e4m3", _F32_SCALES | {"c": "bf16"}),
+    ("sum(a[m,k] * sa[m,k//128] * b[n,k] * sb[n//128,k//128])", "e4m3", _F32_SCALES),
+    ("sum(x[m,k] * (w[n,k] - 8) * s[n,k//128])", "bf16", {"w": "u4"}),
+    ("sum(x[m,k] * w[n,k] * s[n])", "f16", {"w": "i8"}),
+    ("sum(x[m,k] * g[k] * w[n,k]) * rsqrt(sum(x[m,k]**2) / 4096 + eps)", "bf16", {}),
+    ("alpha * sum(x[k,m] * y[k,n])", "f16", {}),
+    (
+        "silu(sum(x[m,k] * g[n,k] * sg[n,k//128])) * sum(x[m,k] * u[n,k] * su[n,k//128])",
+        "bf16",
+        {"g": "i4", "u": "i4"},
+    ),
+    ("sum(a[m,k] * sa[m,k//32] * b[n,k] * sb[n,k//32])", "bf16", {"a": "i8", "b": "i4"}),
+)
 
 
 def _size(rng, lo, hi):
@@ -50,7 +66,38 @@ def _attention(rng):
         head_dim=rng.choice((64, 80, 128, 128, 256)),
         dtype=rng.choice(("f16", "bf16")),
         causal=rng.random() < 0.6,
+        **rng.choice(({}, {}, {}, {"window": 1024}, {"softcap": 30.0}, {"varlen": True}, {"page_size": 64})),
     )
+
+
+def _tokens(rng):
+    count = _size(rng, 1, 256) if rng.random() < 0.4 else _size(rng, 64, 32768)
+    return tp.Range(1, count + 1) if rng.random() < 0.1 else count
+
+
+def _formula(rng):
+    text, dtype, dtypes = rng.choice(_FORMULAS)
+    sizes = {"m": _tokens(rng), "n": _size(rng, 128, 32768), "k": 128 * _size(rng, 1, 128)}
+    return tp.Compute(f"out[m,n] = {text}", sizes, dtype, dtypes=dtypes)
+
+
+def _convolution(rng):
+    side, window = _size(rng, 7, 224), rng.choice((1, 3, 3, 3, 5, 7))
+    channels = _size(rng, 3, 1280), _size(rng, 16, 1280)
+    return tp.Conv2d(
+        *(_size(rng, 1, 128), side, side, *channels, window, rng.choice((1, 1, 2)), window // 2),
+        dtype=rng.choice(("bf16", "bf16", "f16", "e4m3", "tf32", "f32")),
+        bias=rng.random() < 0.5,
+    )
+
+
+def _grouped(rng):
+    dtype, scales = rng.choice((("bf16", None), ("f16", None), ("e4m3", "row"), ("e4m3", "block")))
+    sizes = _size(rng, 2, 256), _tokens(rng), _size(rng, 128, 32768), 128 * _size(rng, 1, 64)
+    return tp.GroupedMatmul(*sizes, dtype, scales=scales)
+
+
+_OPERATIONS = (*[_matmul, _attention] * 3, *[_formula] * 2, _scaled_matmul, _convolution, _grouped)
 
 
 def planning_case(seed):
@@ -61,7 +108,7 @@ def planning_case(seed):
         targets = sorted(set(rng.sample(gpus, 2 if rng.random() < 0.1 else 1)))
         lowering = rng.choice((None, None, None, None, "triton", "hardware"))
         with suppress(tp.InputError):  # not every lowering has every operation and type
-            op = rng.choice((_matmul, _matmul, _attention, _attention, _scaled_matmul))(rng)
+            op = rng.choice(_OPERATIONS)(rng)
             case = {"op": op, "target": targets, "lowering": lowering}
             where = rng.sample(searched_pins(case), rng.choice((0, 0, 0, 0, 1, 2)))
             return case | {"where": where}
