@@ -30,6 +30,11 @@ def cancelled(node: Expr) -> Expr:
     return merged + _sum(_terms(node - moved - choice * times))
 
 
+def collected(node: Expr) -> Expr:
+    """The same number, with each of its terms once."""
+    return _sum(_terms(node))
+
+
 def ceilings(conditions: Iterable[Expr], above: int) -> dict[Expr, int]:
     """The most that parts of `conditions` can be where all of those hold, for parts whose bounds pass `above`."""
     found: dict[Expr, int] = {}

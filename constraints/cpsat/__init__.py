@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from tileproof.constraints.cpsat import ordered
 from tileproof.constraints.cpsat.encoder import Encoder
-from tileproof.constraints.cpsat.program import ZERO, Creeping, TooLarge
-from tileproof.constraints.expr import Scalar
-from tileproof.constraints.outcome import Budget, Outcome
+from tileproof.constraints.cpsat.program import LARGEST_OBJECTIVE, ZERO, Creeping, TooLarge
+from tileproof.constraints.outcome import Budget, Outcome, Status
 from tileproof.constraints.problem import Narrowed
+from tileproof.constraints.sums import collected
 
-_LARGEST_OBJECTIVE, _CEILING = 2**56, 2**50
+_CEILING = 2**50
+_BEFORE_THE_ORDER = 0.9
 
 
 def decide(problem: Narrowed, order: Sequence[str], budget: Budget) -> Outcome:
@@ -21,7 +23,7 @@ def decide(problem: Narrowed, order: Sequence[str], budget: Budget) -> Outcome:
     An objective's bounds are loose where a variable both multiplies and divides. One that may be too large is
     searched under a ceiling, which bounds its parts too. The least value there is the least of all.
     """
-    large = [place for place, objective in enumerate(problem.minimize) if objective.hi > _LARGEST_OBJECTIVE]
+    large = [place for place, objective in enumerate(problem.minimize) if objective.hi > LARGEST_OBJECTIVE]
     if not large:
         return _in_64_bits(problem, order, budget)
     before, settled = replace(problem, minimize=problem.minimize[: large[-1]]), None
@@ -50,14 +52,27 @@ def _decide(problem: Narrowed, order: Sequence[str], budget: Budget) -> Outcome:
         return Outcome("unknown")
     encoder = Encoder(problem.conditions)
     program = encoder.program
-    goals = [encoder.integer(objective) for objective in problem.minimize if not objective.is_const]
-    encoder.branch_in_order(order)
-    found: dict[str, Scalar] | None = None
-    for position, goal in enumerate(goals or [ZERO], start=1):
-        status, solution = program.run(goal, budget, in_order=bool(order) and position >= len(goals))
-        if solution and (status == "optimal" or found is None):
-            found = encoder.values(solution)
+    objectives = [each for each in map(collected, problem.minimize) if not each.is_const]
+    goals = [encoder.integer(objective) for objective in objectives]
+    order = [name for name in order if encoder.has(name)]
+    status: Status = "optimal"
+    solution: list[int] = []
+    for objective, goal in zip(objectives, goals, strict=True):
+        if order:
+            most = budget.part(budget.remaining * _BEFORE_THE_ORDER)
+            status, found = ordered.least(encoder, objective, order, most, last=objective is objectives[-1])
+        else:
+            status, found = program.run(goal, budget)
+        solution = found if status == "optimal" else solution or found
         if status != "optimal":
-            return Outcome(status) if found is None else problem.answer("feasible", found)
-        program.limit(goal, solution, least=True)
-    return problem.answer("optimal", found or {})
+            break
+        program.keep(goal, solution)
+    if status == "infeasible":
+        return Outcome(status)
+    # This breaks ties. Where the search for the best found nothing, it may find something.
+    if not goals or (order and (status == "optimal" or not solution)):
+        last, found = program.run(ZERO, budget, encoder.in_order(order), in_order=bool(order))
+        status, solution = status if last == "optimal" else last, found or solution
+    if not solution:
+        return Outcome(status)
+    return problem.answer("optimal" if status == "optimal" else "feasible", encoder.values(solution))

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 
-from tileproof.constraints.cpsat.program import ZERO, Linear, Program
+from tileproof.constraints.cpsat.program import ZERO, Linear, Program, truth
 from tileproof.constraints.expr import Expr, Scalar
 from tileproof.constraints.outcome import SolverError
 from tileproof.constraints.sums import cancelled, ceilings
@@ -26,7 +27,7 @@ _LARGE, _WORTH_BOUNDING = 2**56, 2**50
 
 class Encoder:
     def __init__(self, conditions: Sequence[Expr]) -> None:
-        self.program = Program()
+        self.conditions, self.program = conditions, Program()
         self._tabulate = Tabulator(_MOST_VALUES)
         self._variables: dict[str, Expr] = {}
         self._value_literals: dict[Expr, list[int]] = {}
@@ -38,16 +39,26 @@ class Encoder:
         for condition in conditions:
             self._require(condition, [])
 
-    def branch_in_order(self, names: Sequence[str]) -> None:
-        choices = []
-        for var in (self._variables[name] for name in names if name in self._variables):
+    def listed(self, names: Sequence[str]) -> list[Expr]:
+        """The variables of these names, up to the first that lacks a literal for each value."""
+        return list(takewhile(self._value_literals.__contains__, (self._variables[name] for name in names)))
+
+    def in_order(self, names: Sequence[str]) -> list[Linear]:
+        """Decisions that try each variable's values in turn."""
+        decisions = []
+        for var in (self._variables[name] for name in names):
             if var in self._value_literals:
-                literals = self._value_literals[var][:-1]
-                choices += [Linear({lit: -1}) if lit >= 0 else Linear({~lit: 1}) for lit in literals]
+                decisions += [truth(~literal) for literal in self._value_literals[var][:-1]]
             else:
-                choices.append(self._numbers[var])
-        if choices:
-            self.program.branch_on(choices)
+                decisions.append(self._numbers[var])
+        return decisions
+
+    def place(self, var: Expr) -> Linear:
+        """Of a listed variable's value in its domain."""
+        return self._look_up(self.choices(var), range(len(var.domain)))
+
+    def has(self, name: str) -> bool:
+        return name in self._variables
 
     def values(self, solution: Sequence[int]) -> dict[str, Scalar]:
         values: dict[str, Scalar] = {}
@@ -78,7 +89,7 @@ class Encoder:
         self.program.exactly_one(literals)
         return literals
 
-    def _choices(self, var: Expr) -> list[int]:
+    def choices(self, var: Expr) -> list[int]:
         if var not in self._value_literals:
             self._declare(var)
             self._value_literals[var] = self._one_of(len(var.domain))
@@ -86,7 +97,7 @@ class Encoder:
 
     def _cells(self, keys: tuple[int, ...]) -> list[int]:
         """One literal for each cell of a table over `keys`."""
-        axes = [self._choices(self._tabulate.variables[key]) for key in keys]
+        axes = [self.choices(self._tabulate.variables[key]) for key in keys]
         if len(keys) == 1:
             return axes[0]
         if keys not in self._cell_literals:
@@ -124,7 +135,7 @@ class Encoder:
 
     def _require_table(self, table: Table, when: list[int]) -> None:
         """One clause for each row along the longest axis."""
-        axes = [self._choices(self._tabulate.variables[key]) for key in table.keys]
+        axes = [self.choices(self._tabulate.variables[key]) for key in table.keys]
         longest = max(range(len(axes)), key=lambda position: len(axes[position]))
         last = axes.pop(longest)
         prefixes = [[~literal for literal in when]]
@@ -199,12 +210,7 @@ class Encoder:
             return Linear({}, results[0])
         if len(by_result) == 2:
             first, second = sorted(by_result, key=lambda result: len(by_result[result]))
-            either = self._either(by_result[first])
-            return (
-                Linear({either: first - second}, second)
-                if either >= 0
-                else Linear({~either: second - first}, first)
-            )
+            return Linear({}, second).plus(truth(self._either(by_result[first])), first - second)
         index = self.program.variable_over(by_result)
         for result, cells in by_result.items():
             either = self._either(cells)
@@ -224,7 +230,7 @@ class Encoder:
             return self._look_up(self._cells(table.keys), table.cells.ravel().tolist())
         if op == "var":
             if not isinstance(node.domain, range):
-                return self._look_up(self._choices(node), [self._tabulate.code(v) for v in node.domain])
+                return self._look_up(self.choices(node), [self._tabulate.code(v) for v in node.domain])
             self._declare(node)
             step = node.domain.step
             return Linear({program.variable(node.lo // step, node.hi // step): step})
@@ -250,9 +256,9 @@ class Encoder:
         unlinked = key not in self._value_literals and isinstance(key.domain, range)
         if unlinked and self._table(key) is None:
             number = self._number(key)
-            for value, literal in zip(key.domain, self._choices(key), strict=True):
+            for value, literal in zip(key.domain, self.choices(key), strict=True):
                 self.program.compare(number.plus(Linear({}, value), -1), "eq", [literal])
-        return self._look_up(self._choices(key), results)
+        return self._look_up(self.choices(key), results)
 
     def _select(self, node: Expr) -> Linear:
         test, a, b = self._literal(node.args[0]), self._number(node.args[1]), self._number(node.args[2])

@@ -12,9 +12,9 @@ from tileproof.constraints.outcome import Budget, SolverError, Status
 
 # CP-SAT needs every value and sum to fit in half of int64, and the sum of all domains in the whole.
 _LARGEST = 2**62 - 2
+LARGEST_OBJECTIVE = 2**56
 _CONFLICTS_PER_UNIT, _DETERMINISTIC_TIME_PER_UNIT = 7000, 1 / 3  # what takes about a second on these models
 _LEAST_CHARGE = 0.001
-_OPENING_UNITS_PER_CONSTRAINT = 1.2e-4
 _FIRST_SECONDS_IN_ORDER = 0.7  # creeping takes about 350 MB a second
 _MOST_STEPS_PER_BRANCH = 5000  # a sound search takes about a hundred
 _STATUS: Mapping[Any, Status] = {
@@ -47,8 +47,16 @@ class Linear(NamedTuple):
                 del terms[index]
         return Linear(terms, self.constant + times * other.constant)
 
+    def at(self, solution: Sequence[int]) -> int:
+        return self.constant + sum(times * solution[index] for index, times in self.terms.items())
+
 
 ZERO = Linear({})
+
+
+def truth(literal: int) -> Linear:
+    """1 where the literal holds, and 0 elsewhere."""
+    return Linear({literal: 1}) if literal >= 0 else Linear({~literal: -1}, 1)
 
 
 class Program:
@@ -60,6 +68,10 @@ class Program:
         self._bounds: list[tuple[int, int]] = []
         self._total = 0
         self.true = self.variable(1, 1)
+
+    @property
+    def size(self) -> int:
+        return len(self._bounds)
 
     def variable(self, *intervals: int) -> int:
         """A new variable over the ascending intervals lo, hi, lo, hi, ..."""
@@ -140,42 +152,43 @@ class Program:
         slot.coeffs.extend(list(linear.terms.values()))
         slot.offset = linear.constant
 
-    def branch_on(self, choices: Sequence[Linear]) -> None:
-        """Appends to the search order. Each choice tries its least value first."""
-        strategy = self._proto.search_strategy.add()
-        for choice in choices:
-            self._write(strategy.exprs.add(), choice)
+    def at_least(self, goal: Linear, floor: float, when: Sequence[int]) -> None:
+        lo, hi = self.bounds(goal)
+        if floor > hi:
+            self.any_of([~literal for literal in when])
+        elif floor > lo:
+            self.within(goal.terms, (int(floor) - goal.constant, hi - goal.constant), when)
 
-    def limit(self, goal: Linear, solution: Sequence[int], *, least: bool) -> None:
-        """Keeps `goal` to its value in `solution`, or below if that is not known to be the `least`."""
-        value = sum(coefficient * solution[index] for index, coefficient in goal.terms.items())
-        self.within(goal.terms, (value if least else self.bounds(goal)[0] - goal.constant, value))
+    def keep(self, goal: Linear, solution: Sequence[int]) -> None:
+        """Holds `goal` to its value in `solution`."""
+        self.compare(goal.plus(Linear({}, goal.at(solution)), -1), "eq")
 
-    def run(self, goal: Linear, budget: Budget, *, in_order: bool) -> tuple[Status, list[int]]:
-        """Minimises `goal`.
+    def fix(self, literals: Iterable[int], solution: Sequence[int]) -> None:
+        """By their domains, so that CP-SAT does not even load the constraints that they switch off."""
+        for index in (max(literal, ~literal) for literal in literals):
+            domain = self._proto.variables[index].domain
+            domain[0] = domain[1] = solution[index]
 
-        A search `in_order` meets solutions in the order of `branch_on` and takes only strict improvements,
-        so it ends on the first of the best ones. That is slow where the good ones come last, so after a
-        while a free search finds it a bound.
+    def run(
+        self, goal: Linear, budget: Budget, first: Sequence[Linear] = (), *, in_order: bool = False
+    ) -> tuple[Status, list[int]]:
+        """Minimises `goal`. The search starts with the decisions `first`, each at its least value.
+
+        A search `in_order` takes no others before them, so it meets solutions in their order.
         """
+        if budget.exhausted:
+            return "unknown", []
         self._proto.clear_objective()
         if goal.terms:
             self.bounds(goal)
             self._proto.objective.vars.extend(list(goal.terms))
             self._proto.objective.coeffs.extend(list(goal.terms.values()))
-        opening = _OPENING_UNITS_PER_CONSTRAINT * len(self._proto.constraints)
-        openings = ((True, opening), (False, opening)) if in_order and goal.terms else ()
-        best: list[int] = []
-        for fixed, units in (*openings, (in_order, math.inf)):
-            if budget.exhausted:
-                break
-            status, solution = self._watched(budget.part(units), fixed)
-            if status == "infeasible" or (status == "optimal" and fixed == in_order):
-                return status, solution
-            if solution:
-                best = solution
-                self.limit(goal, best, least=status == "optimal")
-        return "feasible" if best else "unknown", best
+        self._proto.search_strategy.clear()
+        if first:
+            decisions = self._proto.search_strategy.add().exprs
+            for decision in first:
+                self._write(decisions.add(), decision)
+        return self._watched(budget, in_order)
 
     def _watched(self, budget: Budget, in_order: bool) -> tuple[Status, list[int]]:
         """CP-SAT looks at its count only between propagations, so only a clock can end one that creeps."""
@@ -208,9 +221,9 @@ class Program:
         parameters.absolute_gap_limit = 0  # gaps are doubles, too coarse for large objectives
         parameters.max_deterministic_time = budget.remaining * _DETERMINISTIC_TIME_PER_UNIT
         parameters.max_number_of_conflicts = int(budget.remaining * _CONFLICTS_PER_UNIT) + 1
-        if in_order:
-            parameters.search_branching = sat.SatParameters.FIXED_SEARCH
         if len(self._proto.search_strategy):
+            searches = sat.SatParameters
+            parameters.search_branching = searches.FIXED_SEARCH if in_order else searches.PARTIAL_FIXED_SEARCH
             parameters.cp_model_presolve = parameters.new_linear_propagation = False
         solver.set_parameters(parameters)
         response = budget.run(lambda: solver.solve(self._proto), solver.stop_search, seconds)

@@ -17,7 +17,7 @@ from tileproof.constraints.errors import InputError
 from tileproof.constraints.evaluate import evaluate
 from tileproof.constraints.expr import ceil_div, choice, integer, maximum, round_up, table, total
 from tileproof.constraints.outcome import Budget, SolverError
-from tileproof.constraints.problem import Narrowed, narrow
+from tileproof.constraints.problem import narrow
 
 both = pytest.mark.parametrize("solver", [engine, smt], ids=["cpsat", "z3"])
 
@@ -108,15 +108,13 @@ def test_rounding_up_again_and_again_keeps_its_bounds_near():
 
 @pytest.mark.parametrize("cancels", [True, False])
 def test_bounds_that_tighten_each_other_do_not_creep(cancels, monkeypatch):
-    """Most tiles wait for memory, so they tie. Without the cancelling, a free search has to take over."""
+    """Most tiles wait for memory, so they tie."""
     tile, stages = choice("tile", range(16, 400, 16)), choice("stages", range(1, 20))
     launches = choice("launches", (1, 2, 3))
     work, memory = ceil_div(2**22, tile) * (tile + 999) // stages, 2**25
     time = work + maximum(memory - work, 0) + launches
     if not cancels:
         monkeypatch.setattr(encoder, "cancelled", lambda node: node)
-    reruns, ranked = [], Narrowed.ranked
-    monkeypatch.setattr(Narrowed, "ranked", lambda *given: reruns.append(given) or ranked(*given))
     domains, budget = (
         {"launches": launches.domain, "tile": tile.domain[::-1], "stages": stages.domain},
         Budget(1),
@@ -126,7 +124,7 @@ def test_bounds_that_tighten_each_other_do_not_creep(cancels, monkeypatch):
         "optimal",
         *first_best([], domains, [time]),
     )
-    assert budget.used < 0.2 and bool(reruns) != cancels
+    assert budget.used < 0.2
 
 
 def test_one_value_out_of_a_long_range_leaves_it_a_range():

@@ -33,14 +33,13 @@ def test_feasibility_optimum_and_ties_match_enumeration(solver, seeds, kind):
     assert statuses == {"optimal", "infeasible"}
 
 
-@pytest.mark.parametrize("way", ["a free search finds a bound", "a free search takes over"])
-def test_an_ordered_search_that_stalls_gives_the_same_answer(way, monkeypatch):
+def test_an_ordered_search_that_stalls_gives_the_same_answer(monkeypatch):
     watched = Program._watched
 
     def stalling(self, budget, in_order):
-        if in_order and way.endswith("over"):
+        if in_order:
             raise Creeping
-        return ("unknown", []) if in_order and budget.units < 1000 else watched(self, budget, in_order)
+        return watched(self, budget, in_order)
 
     monkeypatch.setattr(Program, "_watched", stalling)
     for seed in range(30):
