@@ -29,7 +29,9 @@ def main():
     arguments = parser.parse_args()
     device = get_device()
     op = tp.Matmul(m=256, n=256, k=256, dtype="bf16")
-    kernel, split = (tp.lower(tp.plan(op, f"sm_{device.sm}", where={"split_k": parts})) for parts in (1, 2))
+    kernel, split = (
+        tp.lower(tp.plan(op, f"sm_{device.sm}", where={"split_k": parts, "cluster_k": 1})) for parts in (1, 2)
+    )
     a, b, out = (torch.randn(256, 256, dtype=torch.bfloat16, device="cuda") for _ in range(3))
     table = tp.lower(tp.dispatch(op.at({"m": tp.Range(1, 512)}), f"sm_{device.sm}", solves=4))
     region = table.kernel_for(m=256)

@@ -22,7 +22,7 @@ MAX_REQUIREMENTS = 256
 MAX_CHARACTERS = 100_000  # in all, since a budget cannot interrupt reading or encoding them
 
 # What a lowering without the field does, so that `split_k == 1` means the same under all of them.
-_UNUSED = {"split_k": 1, "cluster_m": 1, "cluster_n": 1, "producer_warps": 0}
+_UNUSED = {"split_k": 1, "cluster_m": 1, "cluster_n": 1, "cluster_k": 1, "producer_warps": 0}
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,8 @@ CONSTANTS = (
         "unhidden_permille", 50, "The share of the SMs' time that shows even where memory is far slower."
     ),
     Constant("reduce_ps_per_kib", 370, "The reduction's time for 1 KiB of partial sums."),
+    Constant("exchange_ns", 300, "Launching a cluster that adds slices of K, and waiting for their sums."),
+    Constant("exchange_ps_per_kib", 32000, "A block's time to gather and add 1 KiB of them."),
     Constant("repack_permille", 1220, "Repacking's time, over that of reading and writing at memory's rate."),
     Constant(
         "wide_cluster_permille",
@@ -155,6 +157,8 @@ class Work:
     partial_sectors: Expr = _NONE
     staged_stores: Expr = _NONE
     activation_clocks: Expr = _NONE
+    exchanged_bytes: Expr = _NONE
+    """The sums that a block gathers from its cluster, its own included."""
     skews: Expr = _NONE
     reloads: Expr = _NONE
     streamed_bytes: Expr = _NONE
@@ -235,6 +239,8 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
     whole = maximum(_overlapped(on_sm + throttle, dram, c["dram_overlap_permille"]), dram + unhidden)
     whole += select(w.uneven, lone * c["uneven_permille"] // 1000, 0)
     merge = w.merged_slices * c["merge_slice_ns"] + w.merged_rows * c["merge_row_ps"] // 1000
+    exchange = c["exchange_ns"] + w.exchanged_bytes // 1024 * c["exchange_ps_per_kib"] // 1000
+    merge += select(w.exchanged_bytes > 0, w.rounds * exchange, 0)
     return {
         "launch": c["launch_ns"]
         + select(w.cluster > 1, c["cluster_ns"], 0)

@@ -116,6 +116,9 @@ class TileProgram(ABC):
     grid: tuple[Expr, ...]
     """The scheduler sets it."""
     cluster = lift(1)
+    """The blocks of a cluster that share their loads."""
+    cluster_k = lift(1)
+    """How many such sets a cluster has, which add their sums together."""
 
     def __init__(self, op: Operation, target: Target, schedule: Mapping[str, Scalar] | None) -> None:
         self.sizes, self.target, self.scalars, self.parameters = op.sizes, target, op.scalars, op.parameters
@@ -236,7 +239,7 @@ class TileProgram(ABC):
             self.name,
             self.grid,
             [int(extent) for extent in self.block],
-            cluster=int(self.cluster),
+            cluster=int(self.cluster * self.cluster_k),
             registers=int(self.roles.registers),
             dependent_launch=self.target.has("dependent_launch"),
         )

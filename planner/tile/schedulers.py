@@ -16,6 +16,9 @@ from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.program import TilePart
 
 GRID_ORDERS = ("persistent", "flat", *(",".join(order) for order in permutations(("m", "n", "batch"))))
+# A cluster lies within one group of SMs. By cuOccupancyMaxActiveClusters, clusters of four or eight
+# blocks fill 120 of an H100's 132 SMs, and those of other sizes these.
+_FILLED_SMS = {3: 117, 5: 110, 6: 102, 7: 105}
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +39,9 @@ class Scheduler(TilePart, ABC, Generic[W]):
         super().__post_init__()
         t, count = self.t, self.t.target.sm_count
         self.persistent = self.grid_order == "persistent"
-        # A cluster lies within one group of SMs, and a group of 18 has two to spare for clusters of four.
-        self.usable_sms = select(t.cluster > 2, max(count * 10 // 11, 1), count)
+        self.blocks = t.cluster * t.cluster_k
+        filled = [(self.blocks == size, max(count * sms // 132, 1)) for size, sms in _FILLED_SMS.items()]
+        self.usable_sms = by_case([(self.blocks <= 2, count), *filled], max(count * 120 // 132, 1))
         self.resident = maximum(self.usable_sms // t.cluster * t.blocks_per_sm, 1)
         clusters = select(self.persistent, minimum(self.items, self.resident), self.items)
         t.grid = self.grid(clusters * t.cluster)
@@ -152,7 +156,7 @@ class Raster(Scheduler[OutputTile]):
         sentence = "Every slice of K has at least one step."
         yield limit("split_k_steps", "lowering", sentence, self.split_k, self.k_steps, "steps")
         yield from super().rules()
-        yield binding.cluster_size(t.target.limits.cluster_size, t.cluster)
+        yield binding.cluster_size(t.target.limits.cluster_size, self.blocks)
         yield Rule(
             "cluster_multicasts",
             "lowering",
@@ -164,6 +168,12 @@ class Raster(Scheduler[OutputTile]):
         yield Rule(
             "cluster_grid", "lowering", sentence, implies(in_cluster, self.grid_order.is_in(GRID_ORDERS[:2]))
         )
+        sentence = "A cluster that adds slices of K takes one tile, in a flat grid."
+        holds = implies(t.cluster_k > 1, self.grid_order == "flat")
+        yield Rule("cluster_k_grid", "lowering", sentence, holds)
+        sentence = "Where a cluster both shares loads and adds slices of K, the slices have equal steps."
+        holds = implies(in_cluster & (t.cluster_k > 1), self.k_steps % self.split_k == 0)
+        yield Rule("cluster_k_steps", "lowering", sentence, holds)
 
     def work(self) -> Work:
         least = self.batch * ceil_div(self.sizes[0], self.tile[0]) * ceil_div(self.sizes[1], self.tile[1])
@@ -175,15 +185,17 @@ class Raster(Scheduler[OutputTile]):
     @contextmanager
     def tiles_of(self, item: Expr) -> Iterator[OutputTile]:
         k, order, split = self.k, known(self.grid_order), int(self.split_k)
+        together, sharers = int(self.t.cluster_k) > 1, int(self.t.cluster)
         if order in GRID_ORDERS[:2]:
-            down, across, layer = self._grouped(item)
+            down, across, layer = self._grouped(item // split if together else item)
         else:
             index = dict(zip(order.split(","), (k.block_x, k.block_y, k.block_z), strict=True))
             down, across, layer = index["m"], index["n"], index["batch"]
-        (tile_m, tile_n, _), (cluster_m, cluster_n) = self.tile, self.cluster
-        row = k.let("tile_row", (down * cluster_m + k.cluster_rank % cluster_m) * tile_m)
-        col = k.let("tile_col", (across * cluster_n + k.cluster_rank // cluster_m) * tile_n)
-        entry, part = k.let("entry", layer // split), k.let("k_slice", layer % split)
+        (tile_m, tile_n, _), (cluster_m, cluster_n), rank = self.tile, self.cluster, k.cluster_rank % sharers
+        row = k.let("tile_row", (down * cluster_m + rank % cluster_m) * tile_m)
+        col = k.let("tile_col", (across * cluster_n + rank // cluster_m) * tile_n)
+        entry = k.let("entry", layer if together else layer // split)
+        part = k.let("k_slice", k.cluster_rank // sharers if together else layer % split)
         if self.k_steps.factor % split == 0:
             steps = self.k_steps // split
             first = k.let("first_step", part * steps)

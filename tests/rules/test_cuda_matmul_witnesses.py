@@ -149,6 +149,17 @@ def binding():
     yield Witness("ping_pong_ring", RING.but(warps(9), ping_pong=1))
     yield Witness("ping_pong_unconverted", SCALED_RING.but(turns, warps(9)), simulator, "deadlock")
     yield Witness("useful_ping_pong", RING.but(turns, warps(9)))
+    summing = RING.but(split_k=2, cluster_k=2)
+    yield Witness(
+        "cluster_size",
+        summing.of(k=256).but(cluster_m=2, cluster_n=2, split_k=4, cluster_k=4),
+        simulator,
+        "16 blocks in a cluster",
+    )
+    yield Witness("cluster_k_slices", summing.but(split_k=4))
+    yield Witness("cluster_k_grid", summing.but(grid_order="n,m,batch"), simulator, WRONG)
+    yield Witness("cluster_k_steps", summing.of(k=160).but(cluster_m=2), simulator, "deadlock|exited")
+    yield Witness("partials_direct", summing.but(store="staged"), simulator, WRONG)
     yield Witness("thread_tiles_cover", FMA.but(tile(18, 32, 2)), simulator, WRONG)
     yield Witness("warp_tile_follows_binding", FMA.but(tile(32, 16, 1, 2)))
     yield Witness("store_from_registers", FMA.but(bound("store", "m", "n")))

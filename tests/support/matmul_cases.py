@@ -43,10 +43,15 @@ def random_case(seed, large=False):
     if pins.get("producer_warps") and pins.get("grid_order", "flat") in ORDERS[:2]:
         pins["prefetch"] = ("none", "first", "all")[seed // len(KINDS) % 3]
     pins["group_m"] = rng.choice((1, 2, 3, 16))
+    pins["cluster_k"] = 1
     if kind == "wgmma_tma" and rng.random() < 0.3:
         pins |= {"tile_m": pins["warp_tile_m"], "tile_n": pins["warp_tile_n"], "grid_order": "persistent"}
         pins |= {"ping_pong": 1, "warps": rng.choice((8, 8, 12)) + pins["producer_warps"]}
         target = few_sms(target)
+    elif kind != "fma" and tp.get_target(target).has("cluster") and rng.random() < 0.25:
+        room = 8 // (pins.get("cluster_m", 1) * pins.get("cluster_n", 1))
+        slices = min(rng.randint(2, room), -(-op.k // pins["tile_k"]))
+        pins |= {"split_k": slices, "cluster_k": slices, "store": "direct", "grid_order": "flat"}
     return op, target, pins
 
 

@@ -44,7 +44,7 @@ MMA = Setting(
         **tile(32, 32),
         **warps(1),
         **loads("async", 8),
-        **dict.fromkeys(("split_k", "cluster_m", "cluster_n", "threads_y", "group_m"), 1),
+        **dict.fromkeys(("split_k", "cluster_k", "cluster_m", "cluster_n", "threads_y", "group_m"), 1),
         **dict.fromkeys(("producer_warps", "producer_registers", "consumer_registers"), 0),
         **dict.fromkeys(("repack_a", "repack_b", "padding", "reuse_shared", "ping_pong"), 0),
         **{f"bindings.{stage}.{axis}": "auto" for stage in STAGES for axis in "xy"},

@@ -21,6 +21,7 @@ _PINS = {
     "producer_warps": (0, 1), "cluster_m": (2,), "cluster_n": (2,), "grid_order": ("flat", "persistent"),
     "family": ("mma", "wgmma"), "tile_m": (128,), "tile_n": (128,), "stages": (1, 2), "swap": (1,),
     "prefetch": ("first", "all"),
+    "cluster_k": (2, 3, 4),
 }  # fmt: skip
 
 

@@ -51,7 +51,7 @@ FAMILIES = {
     "wgmma multistage": (
         tp.Matmul(m=130, n=128, k=384, dtype="bf16"), "h100",
         _tiles(128, 128, 64, 64, 128, **_LOOP, **_WGMMA, stages=2, grid_order="flat")
-        | {"split_k": 2, "store": "direct"},
+        | {"split_k": 2, "cluster_k": 1, "store": "direct"},
     ),
     "fma": (
         tp.Matmul(m=70, n=50, k=45, dtype="f32"), "a100",

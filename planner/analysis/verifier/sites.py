@@ -37,6 +37,8 @@ from tileproof.planner.ir.traversal import map_expressions
 from tileproof.targets.dtypes import itemsize, numpy_dtype
 
 THREAD_NAMES = frozenset(THREAD_AXES)
+CLUSTER = "cluster#"
+"""The variable that numbers the clusters along x."""
 _MOST_GUARDED_TRIPS = 4096
 
 
@@ -139,6 +141,7 @@ class SymbolicLaunch:
         self.blocks = [
             index_variable(*axis) for axis in zip(BLOCK_AXES, (n.hi - 1 for n in program.grid), strict=True)
         ]
+        self.cluster = index_variable(CLUSTER, program.grid[0].hi // program.cluster - 1)
         x, y, _ = program.block
         self.thread = self.threads[0] + self.threads[1] * x + self.threads[2] * (x * y)
         self.size_names = frozenset(size.name for size in program.sizes)
@@ -154,6 +157,17 @@ class SymbolicLaunch:
         self.slots = list(dict.fromkeys(site.slot.name for site in self.sites if site.cursor))
         """The ring slots' names."""
         self._slot_facts: dict[Site, Expr] = {}
+
+    def in_cluster(self, node: Expr, cluster: Expr, rank: Expr) -> Expr | None:
+        """A rule for a `Rewriter`, which restates `block_x` by its cluster and its rank there."""
+        ranks, block = self.program.cluster, self.blocks[0]
+        if node.op in ("div", "mod") and node.args[0] is block and node.args[1].is_const:
+            divisor = node.args[1].lo  # what the blocks of a cluster agree on must be the same term for all
+            if node.op == "div" and divisor % ranks == 0:
+                return cluster // (divisor // ranks)
+            if node.op == "mod" and ranks % divisor == 0:
+                return rank % divisor
+        return cluster * ranks + rank if node.op == "var" and node is block else None
 
     def facts_at(self, site: Site, *about: Expr) -> list[Expr]:
         """What is true exactly when a thread runs the site, and of the slots that that or `about` mention."""

@@ -28,7 +28,7 @@ from tileproof.planner.analysis.verifier.terms import (
     names,
     tabulate,
 )
-from tileproof.planner.analysis.verifier.tiling import WrittenTile, tiles
+from tileproof.planner.analysis.verifier.tiling import Listed, WrittenTile, tiles
 from tileproof.planner.analysis.verifier.work import spend
 from tileproof.planner.ir.memory import Tensor
 
@@ -148,11 +148,14 @@ class _History:
         owned, before = False, self.written
         if any(_follows_a_slot(context, access) for access in writes):
             return False
-        for list_threads in (True, False):
+        # Blocks that send each other results may divide a tile among them in any way.
+        sends = any(access.kind == "send" for access in context.accesses)
+        ways: tuple[Listed, ...] = ("cluster", "block", "neither") if sends else ("block", "neither")
+        for listed in ways:
             if owned and self.written is TRUE:
                 break
             try:
-                found = tiles(context, writes, self.element, list_threads)
+                found = tiles(context, writes, self.element, listed)
                 owned = owned or (
                     all(tile.has_one_owner() for tile in found)
                     and all(_apart(context, *pair, self.element) for pair in combinations(found, 2))

@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from tileproof.constraints.expr import (
     any_of,
     implies,
     lift,
+    maximum,
     rebuild,
     walk,
 )
@@ -31,7 +33,7 @@ from tileproof.planner.analysis.verifier.accesses import Access
 from tileproof.planner.analysis.verifier.context import Context
 from tileproof.planner.analysis.verifier.inverse import Inverse
 from tileproof.planner.analysis.verifier.lookups import has_lookups
-from tileproof.planner.analysis.verifier.sites import THREAD_NAMES, Loop
+from tileproof.planner.analysis.verifier.sites import Loop, SymbolicLaunch
 from tileproof.planner.analysis.verifier.terms import (
     MOST_INSTANCES,
     Ints,
@@ -51,6 +53,9 @@ from tileproof.planner.analysis.verifier.work import spend
 _MOST_OFFSETS = 1 << 20
 _MOST_CASES = 4
 _MOST_GUARDS = 256
+
+Listed: TypeAlias = Literal["cluster", "block", "neither"]
+"""Whose threads give the offsets."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,12 +119,41 @@ def _about_element(writer: Writer, element: Sequence[Expr]) -> Writer:
     return replace(writer, conditions=tuple(conjuncts(*conditions)))
 
 
+class _Runners:
+    """Who runs a write: blocks and threads, or `by_cluster` clusters, whose ranks are listed like threads."""
+
+    def __init__(self, launch: SymbolicLaunch, by_cluster: bool) -> None:
+        program, self.restated = launch.program, Rewriter(lambda _: None)
+        self.blocks, self.threads, self.number, self.facts = (
+            launch.blocks,
+            launch.threads,
+            launch.thread,
+            launch.facts,
+        )
+        if by_cluster:
+            rank = index_variable("rank#", program.cluster - 1)
+            self.restated = Rewriter(lambda node: launch.in_cluster(node, launch.cluster, rank))
+            self.blocks, self.threads = [launch.cluster, *launch.blocks[1:]], [rank, *launch.threads]
+            self.number = rank * program.threads + launch.thread
+            # That the grid is whole clusters is proved with its limits.
+            extents = (maximum(program.grid[0], 0) // program.cluster, *program.grid[1:])
+            self.facts = conjuncts(*(at < extent for at, extent in zip(self.blocks, extents, strict=True)))
+        self.names = frozenset().union(*map(names, self.threads))
+
+    def of(self, writer: Writer) -> Writer:
+        bounds = (bound for loop in writer.loops for bound in (loop.start, loop.stop, loop.step))
+        if any(self.restated(bound) is not bound for bound in bounds):
+            raise Undecided("its loops depend on the block")
+        coords, conditions = (tuple(map(self.restated, each)) for each in (writer.coords, writer.conditions))
+        return replace(writer, coords=coords, conditions=tuple(conjuncts(*conditions)))
+
+
 class _Listing:
     """One writer's offsets from its corner, with one entry for each element of each listed run."""
 
-    def __init__(self, context: Context, writer: Writer, list_threads: bool) -> None:
-        launch, self.writer = context.launch, writer
-        self.axes = _listed_axes(context, writer, list_threads)
+    def __init__(self, runners: _Runners, writer: Writer, list_threads: bool) -> None:
+        self.runners, self.writer = runners, writer
+        self.axes = _listed_axes(runners, writer, list_threads)
         self.listed = frozenset(self.axes)
         halves = [separate(coord, self.listed) for coord in writer.coords]
         self.corner = tuple(half[0] for half in halves if half)
@@ -134,18 +168,18 @@ class _Listing:
         self._runs = np.repeat(np.flatnonzero(runs), len(within))
         starts = self.table(*(half[1] for half in halves if half))
         self.offsets = np.stack(starts, axis=1) + np.tile(within, (int(np.count_nonzero(runs)), 1))
-        (self.threads,) = self.table(fix(launch.thread, dict.fromkeys(THREAD_NAMES - self.listed, 0)))
+        (self.threads,) = self.table(fix(runners.number, dict.fromkeys(runners.names - self.listed, 0)))
 
     def table(self, *exprs: Expr) -> list[Ints]:
         return [column[self._runs].astype(np.int64) for column in tabulate(exprs, self._values)]
 
 
-def _listed_axes(context: Context, writer: Writer, list_threads: bool) -> dict[str, Sequence[int]]:
+def _listed_axes(runners: _Runners, writer: Writer, list_threads: bool) -> dict[str, Sequence[int]]:
     """The variables to list: those with few values that add to the indices apart from all others."""
     mentioned = frozenset().union(*map(names, (*writer.coords, *writer.conditions)))
     axes: dict[str, Sequence[int]] = {}
     if list_threads:
-        axes.update({var.name: var.domain for var in context.launch.threads if not var.is_const})
+        axes.update({var.name: var.domain for var in runners.threads if not var.is_const})
     elected = [condition for condition in writer.conditions if names(condition) <= axes.keys()]
     count = np.count_nonzero(tabulate([all_of(*elected)], grid(axes))[0]) * math.prod(writer.access.extents)
     for loop in writer.loops[::-1]:
@@ -179,7 +213,7 @@ class WrittenTile:
     """The writers that share a corner."""
 
     def __init__(self, context: Context, listings: Sequence[_Listing], element: Sequence[Expr]) -> None:
-        self._context, self._listings = context, listings
+        self._listings = listings
         first, launch = listings[0], context.launch
         self.accesses = list(dict.fromkeys(listing.writer.access for listing in listings))
         offsets = np.concatenate([listing.offsets for listing in listings])
@@ -194,15 +228,22 @@ class WrittenTile:
         self._common = {
             guard: None for guard in first.guards if guard in everywhere and names(guard).isdisjoint(listed)
         }
-        self.facts = [*launch.facts, *(fact for loop in first.loops for fact in loop.facts), *self._common]
+        self.facts = [
+            *first.runners.facts,
+            *(fact for loop in first.loops for fact in loop.facts),
+            *self._common,
+        ]
         equations = list(zip(self.coords, element, strict=True))
         given = launch.size_names.union(*map(names, (CONTENTS, *element)))
         self._inverse = Inverse(equations, first.loops, self.facts, given, context.prover)
 
     def has_one_owner(self) -> bool:
         """True only with a proof that no two threads write the same element through this tile."""
-        launch, first = self._context.launch, self._listings[0]
-        identity = [*launch.blocks, *(var for var in launch.threads if not names(var) <= first.listed)]
+        first = self._listings[0]
+        identity = [
+            *first.runners.blocks,
+            *(var for var in first.runners.threads if not names(var) <= first.listed),
+        ]
         owners = np.concatenate([listing.threads for listing in self._listings])
         if any(access.tensor_map for access in self.accesses):  # even one thread's TMA stores are unordered
             identity += [loop.var for listing in self._listings for loop in listing.loops]
@@ -285,16 +326,17 @@ def _with_tests(condition: Expr, restated: dict[Expr, Expr]) -> Expr:
 
 
 def tiles(
-    context: Context, writes: Sequence[Access], element: Sequence[Expr], list_threads: bool
+    context: Context, writes: Sequence[Access], element: Sequence[Expr], listed: Listed
 ) -> list[WrittenTile]:
+    runners = _Runners(context.launch, listed == "cluster")
     groups: dict[object, list[_Listing]] = {}
     for writer in (writer for access in writes for writer in writers(access)):
-        listing = _Listing(context, _about_element(writer, element), list_threads)
+        listing = _Listing(runners, _about_element(runners.of(writer), element), listed != "neither")
         if len(listing.offsets):
             corner = tuple(
                 frozenset((id(a), c.lo) for a, c in linear(e, lambda _: False)[0].items())
                 for e in listing.corner
             )
             loops = tuple(loop.key for loop in listing.loops)
-            groups.setdefault((corner, loops, listing.listed & THREAD_NAMES), []).append(listing)
+            groups.setdefault((corner, loops, listing.listed & runners.names), []).append(listing)
     return [WrittenTile(context, listings, element) for listings in groups.values()]

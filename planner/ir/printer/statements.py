@@ -160,8 +160,8 @@ class Body:
                 return self._store(statement)
             case s.Send(address, fragment, rank, barriers, index):
                 function = ptx_memory.send(helpers, fragment.nbytes, text.words(fragment)[0])
-                place = text.address(address), text.barrier(barriers.name, index), text(rank)
-                return call(function, *place, text.fragment(fragment))
+                remote = text.address(address), text.barrier(barriers.name, index), text(rank)
+                return call(function, *remote, text.fragment(fragment))
             case s.Atomic(operation, address, data):
                 function = ptx_memory.atomic(
                     helpers, _space(address), operation, data.dtype, word_type(data.dtype)

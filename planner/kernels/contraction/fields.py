@@ -19,6 +19,8 @@ from tileproof.targets import instructions
 from tileproof.targets.dtypes import bits, itemsize
 
 _MAX_TILE = 8192
+# For each SM. With more, loads decide the time, and blocks that take different slices of K share none.
+_FEW_RESULTS = 2048
 _POWERS = (16, 32, 64, 128, 256)
 _BOX_SIDES = (256, 128, 64, 32, 16, 8, 4, 2, 1)
 
@@ -70,8 +72,7 @@ class ContractionFields:
         self.tile_k = number("tile_k", 1, 65536, depths, "Depth of one pipeline step.")
         tma, trades = (target.has(feature) and not self.by_fma for feature in ("tma", "setmaxnreg"))
         # The solver branches in this order, and is quickest when the number of tiles is settled first.
-        splits = (1, 2, 3, 4, 6, 8, 12, 16, 32)
-        self.split_k = number("split_k", 1, 1024, splits, "Slices of K, summed in order by a second launch.")
+        self._slices()
         sizes = (1, 2, 4) if tma and target.has("multicast") else (1,)
         self.cluster_m = number("cluster_m", 1, 64, sizes, "Blocks of a cluster along m, which share B.")
         self.cluster_n = number("cluster_n", 1, 64, sizes, "Blocks of a cluster along n, which share A.")
@@ -111,6 +112,19 @@ class ContractionFields:
         self.has_ring = self.roles.producer_warps > 0
         self.stages = number(
             "stages", 1, 256, (4, 3, 5, 6, 8, 2, 1), "Tiles of A and B that shared memory holds."
+        )
+
+    def _slices(self) -> None:
+        c, target, number = self.c, self.t.target, self.t.fields.number
+        results = math.prod(c.extent(dim).lo for dim in (*c.batch, *c.rows, *c.cols))
+        few = target.has("cluster") and not self.by_fma and results <= _FEW_RESULTS * target.sm_count
+        splits = (1, 2, 3, 4, *[5] * few, 6, 8, 12, 16, 32)
+        self.split_k = number("split_k", 1, 1024, splits, "Slices of K, whose sums are added in order.")
+        meaning = (
+            "Blocks of a cluster along K: `split_k` if they add the slices, or 1 if a second launch does."
+        )
+        self.cluster_k = number(
+            "cluster_k", 1, 8, [size for size in splits if size <= 8] if few else (1,), meaning
         )
 
     def _axes(self) -> None:
@@ -246,6 +260,8 @@ class ContractionFields:
         yield pruning(
             "small_cluster", "A cluster has at most four blocks.", self.cluster_m * self.cluster_n <= 4
         )
+        alone = implies(self.cluster_k > 1, (self.cluster_m == 1) & (self.cluster_n == 1))
+        yield pruning("cluster_k_alone", "A cluster that adds slices of K does not multicast.", alone)
         sentence = "The tiles in flight form a near square."
         yield pruning("square_group", sentence, self.group_m == select(self.tile_m > 128, 8, 16))
         *outer, inner = (extent.hi for extent in self.depth.extents)

@@ -56,6 +56,7 @@ class ContractionProgram(TileProgram):
         found = list(sources(c, self.views))
         self.f = f = ContractionFields(self, c, found)
         self.roles, self.index_bits, self.cluster = f.roles, f.index_bits, f.cluster_m * f.cluster_n
+        self.cluster_k = f.cluster_k
         self.batch = Axes.whole([(c.groups.axis,)] if c.groups else c.batch, c.extents)
         self.operands = [Operand(self, source) for source in found]
         for place in (Operand.place_expanded, Operand.place_stages, Operand.place_scales):
@@ -208,8 +209,9 @@ class ContractionProgram(TileProgram):
             implies(f.reuse_shared, ~f.has_ring & (f.store == "staged")),
         )
         if f.by_fma:
-            sentence = "The fma family has no producer warps and no TMA store."
-            yield Rule("fma_plain_pipeline", "lowering", sentence, ~f.has_ring & (f.store != "tma"))
+            sentence = "The fma family has no producer warps, no TMA store and no cluster along K."
+            plain = ~f.has_ring & (f.store != "tma") & (f.cluster_k == 1)
+            yield Rule("fma_plain_pipeline", "lowering", sentence, plain)
         if self.c.has_block_scales:
             sentence = "A step's sums take one block scale, so a K tile lies inside a block of 128."
             yield Rule("step_in_scale_block", "lowering", sentence, PROMOTED_TERMS % f.tile_k == 0)

@@ -1,4 +1,4 @@
-"""The way of a contraction's sums to its output: finished and stored, or left in slices for a second launch."""
+"""The way of a contraction's sums to its output: finished and stored, after any slices are added."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tileproof.constraints.expr import Expr, implies, lift, minimum, select, total
+from tileproof.constraints.expr import Expr, ceil_div, implies, lift, minimum, select, total
 from tileproof.constraints.rule import Rule
 from tileproof.planner.ir.values import choose
 from tileproof.planner.operations.formulas.notation import Subscript
 from tileproof.planner.tile.axes import Axes, Frame, Position, name_of
+from tileproof.planner.tile.cluster_sum import ClusterSum
 from tileproof.planner.tile.epilogue import STAGING_ROWS, BoundEpilogue, Epilogue
 from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.fragments import Accumulator, Piecewise
@@ -34,7 +35,7 @@ class Results(TilePart):
     def __post_init__(self) -> None:
         super().__post_init__()
         t, f, c = self.t, self.t.f, self.t.c
-        self.out, self.split = t.views[c.formula.out], f.split_k > 1
+        self.out, self.split = t.views[c.formula.out], (f.split_k > 1) & (f.cluster_k == 1)
         tensor, whole = self.out.tensor, "i32" if c.out.dtype == "i32" else "f32"
         tensor.align, tensor.partial = f.vector_c * tensor.size, c.groups is not None
         self.pointwise = Pointwise(c.result, t.views, minimum(f.vector_c, 4), whole)
@@ -52,7 +53,8 @@ class Results(TilePart):
             f.vector_c,
             self.pointwise,
         )
-        given = (t, "_c", tensor, f.store, f.vector_c, (f.tile_m, f.tile_n), f.warp_tile_n)
+        share = (f.tile_m, ceil_div(f.tile_n, f.cluster_k))
+        given = (t, "_c", tensor, f.store, f.vector_c, share, f.warp_tile_n)
         options: dict[str, Any] = {
             "overlays": f.reuse_shared,
             "partial": self.split,
@@ -67,6 +69,8 @@ class Results(TilePart):
             if f.by_fma
             else Epilogue(*given, several_pieces_down=tall, instruction=f.instruction, **options)
         )
+        of_warp = f.warp_tile_m * f.warp_tile_n // select(f.is_wgmma, 4, 1)
+        self.cluster_sum = ClusterSum(t, f.split_k, f.tile_m * f.tile_n, of_warp, len(c.products))
 
     @property
     def _dims(self) -> list[tuple[str, ...]]:
@@ -90,7 +94,7 @@ class Results(TilePart):
     def rules(self) -> Iterator[Rule]:
         f = self.t.f
         sentence = "Split-K stores its partial sums straight from registers."
-        yield Rule("partials_direct", "lowering", sentence, implies(self.split, f.store == "direct"))
+        yield Rule("partials_direct", "lowering", sentence, implies(f.split_k > 1, f.store == "direct"))
         if self.t.c.groups or not self.out.is_boxed(f.rows, f.cols):
             sentence = (
                 "TMA stores a piece of a tile only if it is a box of the output, with no rows left out."
@@ -121,6 +125,12 @@ class Results(TilePart):
 
     def store(self, sums: Sequence[Accumulator], tile: OutputTile) -> None:
         k, t, frame = self.k, self.t, self.t.frame(tile)
+        if known(self.cluster_sum.when):
+            with self.cluster_sum.scattered(sums, tile.slice) as totals:
+                finish = self.pointwise.finish(k, totals[0], [acc.array for acc in totals], frame)
+                self.cluster_sum.add_into(totals)
+                self.epilogue.store(totals[0], finish, self.out.window(frame))
+            return
         if known(self.split):
             fixed = frame.fixed | Position({_SLICE: tile.slice})
             for acc, view in zip(sums, self.partials, strict=True):

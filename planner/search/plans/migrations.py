@@ -56,7 +56,7 @@ def _from_2(document: _Document) -> _Document:
     if "vector_scales" in schedule and "threads_x" in schedule:  # a scaled matmul on NVIDIA
         schedule = {"convert_a": "shared", "convert_b": "shared", **schedule}
     if "split_k" in schedule and document.get("lowering") == "cuda":
-        schedule = {"prefetch": "none", **schedule}
+        schedule = {"prefetch": "none", "cluster_k": 1, **schedule}
     return {**document, "schedule": schedule}
 
 

@@ -96,6 +96,6 @@ def test_gelu_is_the_erf_form_to_within_rounding():
 
 
 def test_split_k_states_its_workspace():
-    plan = tp.plan(tp.Matmul(m=100, n=72, k=4096, dtype="bf16"), "h100", where={"split_k": 6})
+    plan = tp.plan(tp.Matmul(m=100, n=72, k=4096, dtype="bf16"), "h100", where={"split_k": 6, "cluster_k": 1})
     (partials,) = (tensor for tensor in tp.lower(plan).ir.tensors if tensor.role == "workspace")
     assert plan.resources.workspace_bytes == int(partials.nbytes) == 6 * 100 * 72 * 4

@@ -21,7 +21,9 @@ HOPPER = {"instruction": "wgmma_64x64x16", "load_a": "tma", "load_b": "tma", "ti
 @cache
 def planned(target="h100", split_k=1, **changes):
     op = tp.Matmul(**{"m": 72, "n": 80, "k": 128, "dtype": "f16", **changes})
-    return tp.plan(op, target, where={**(HOPPER if target == "h100" else {}), "split_k": split_k})
+    return tp.plan(
+        op, target, where={**(HOPPER if target == "h100" else {}), "split_k": split_k, "cluster_k": 1}
+    )
 
 
 def operands(m=72, n=80, k=128):

@@ -27,7 +27,7 @@ M, N, K = 200, 136, 256
 @cache
 def kernel_for(split_k=1, **changes):
     op = tp.Matmul(**{"m": M, "n": N, "k": K, "dtype": "f16", **changes})
-    return tp.lower(tp.plan(op, f"sm_{driver.get_device().sm}", where={"split_k": split_k}))
+    return tp.lower(tp.plan(op, f"sm_{driver.get_device().sm}", where={"split_k": split_k, "cluster_k": 1}))
 
 
 def operands(m=M, seed=0):

@@ -28,11 +28,13 @@ def build(folder, target, where, *options):
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
     op = tp.Matmul(m=tp.Range(1, 100), n=80, k=128, dtype="bf16", out_dtype="f32", b_layout="nk")
-    table = tp.dispatch(op, target, where=[where, "split_k == (2 if m <= 64 else 1)"], solves=2, within=1)
+    table = tp.dispatch(
+        op, target, where=[where, "split_k == (2 if m <= 64 else 1)", "cluster_k == 1"], solves=2, within=1
+    )
     assert len(table.plans) == 2
     kernels = {
         "ranged": tp.lower(table),
-        "fixed": tp.lower(tp.plan(op.at({"m": 72}), target, where={**where, "split_k": 2})),
+        "fixed": tp.lower(tp.plan(op.at({"m": 72}), target, where={**where, "split_k": 2, "cluster_k": 1})),
         "scalars": scale_and_shift(),
         "strided": first_column(),
     }

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Hashable
 
 from tileproof.constraints.errors import Undecided
+from tileproof.constraints.expr import Expr
 from tileproof.planner.analysis.verifier.concurrency.core import Fault, Halt
 from tileproof.planner.analysis.verifier.concurrency.machine import Machine
 from tileproof.planner.analysis.verifier.concurrency.paths import AllPaths, Fork
@@ -20,6 +21,7 @@ from tileproof.planner.analysis.verifier.concurrency.state import State
 from tileproof.planner.analysis.verifier.concurrency.wording import OBLIGATIONS
 from tileproof.planner.analysis.verifier.context import Context
 from tileproof.planner.analysis.verifier.lookups import has_lookups
+from tileproof.planner.analysis.verifier.terms import names
 
 _ALL = frozenset(OBLIGATIONS.values())
 _ATTEMPTS = ((1, True), (2, False), (9, False))  # (window, coarse), from the quickest to the most precise
@@ -32,6 +34,8 @@ def check_concurrency(context: Context) -> None:
     for window, coarse in _ATTEMPTS:
         try:
             machine = Machine(Script(context, "coarse" if coarse else "fine"))
+            if coarse and _loops_differ(machine.script):
+                continue
             paths = machine.paths = AllPaths(machine.script, context.prover, window, coarse)
             complete = _explore(machine, paths)
         except Undecided as error:
@@ -62,6 +66,15 @@ def check_concurrency(context: Context) -> None:
         context.ledger.leave_open(
             "not followed past the fault" if runs.refuted else note, *(undecided - runs.refuted)
         )
+
+
+def _loops_differ(script: Script) -> bool:
+    """Whether sizes end a loop differently in each block. Taken as unrelated, the ends multiply the states."""
+    tests: list[set[Expr]] = [set() for _ in range(script.ranks)]
+    for agent in script.agents:
+        ends = (op.terms[0] for op in agent.ops if op.kind == "loop")
+        tests[agent.rank].update(end for end in ends if names(end) & script.launch.size_names)
+    return any(each != tests[0] for each in tests)
 
 
 def _pursue(runs: Runs, suspicions: list[tuple[AllPaths, Fault]]) -> None:

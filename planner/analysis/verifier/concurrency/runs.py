@@ -16,10 +16,11 @@ from tileproof.planner.analysis.verifier.concurrency.events import Record
 from tileproof.planner.analysis.verifier.concurrency.footprints import lowest_bit
 from tileproof.planner.analysis.verifier.concurrency.machine import Machine
 from tileproof.planner.analysis.verifier.concurrency.paths import OnePath
-from tileproof.planner.analysis.verifier.concurrency.script import CLUSTER, Script
+from tileproof.planner.analysis.verifier.concurrency.script import Script
 from tileproof.planner.analysis.verifier.concurrency.wording import OBLIGATIONS, Wording
 from tileproof.planner.analysis.verifier.context import Context
 from tileproof.planner.analysis.verifier.lookups import has_lookups
+from tileproof.planner.analysis.verifier.sites import CLUSTER
 from tileproof.planner.analysis.verifier.terms import Rewriter, Values, cases, fix, names
 from tileproof.planner.ir.program import BLOCK_AXES
 from tileproof.planner.ir.statements import Index

@@ -36,7 +36,6 @@ from tileproof.planner.analysis.verifier.terms import (
     conjuncts,
     fix,
     grid,
-    index_variable,
     linear,
     names,
     tabulate,
@@ -46,8 +45,6 @@ from tileproof.planner.ir import statements as s
 from tileproof.planner.ir.effects import RegisterUse, Sync
 from tileproof.planner.ir.memory import Registers
 
-CLUSTER = "cluster#"
-"""The variable that numbers the clusters along x."""
 MOST_TRIPS = 1 << 40
 _MOST_UNROLLED = 32
 _MOST_CASES = {"coarse": 4, "fine": MOST_VALUES, "exact": math.inf}
@@ -103,7 +100,6 @@ class Script:
         self.coarse, self.ranks = precision == "coarse", self.launch.program.cluster
         if self.launch.program.shared_bytes > ADDRESS_SPACE or self.launch.program.threads >= MOST_THREADS:
             raise Undecided("its block is far larger than any GPU's")
-        self.cluster = index_variable(CLUSTER, self.launch.program.grid[0].hi // self.ranks - 1)
         self.agents: list[Agent] = []
         self.slots = self.launch.slots
         self.slots_inside = {
@@ -137,23 +133,12 @@ class Script:
         return kinds
 
     def _rewriter(self, scope: Mapping[str, Expr]) -> Rewriter:
-        rank, ranks = self._rank, self.ranks
-        cluster = fix(self.cluster, self._fixed)
-        known = {
-            **{name: lift(value) for name, value in self._fixed.items()},
-            "block_x": cluster * ranks + rank,
-            **scope,
-        }
+        rank, cluster = self._rank, fix(self.launch.cluster, self._fixed)
+        known = {**{name: lift(value) for name, value in self._fixed.items()}, **scope}
 
         def rule(node: Expr) -> Expr | None:
-            if node.op in ("div", "mod") and node.args[0] is self.launch.blocks[0] and node.args[1].is_const:
-                divisor = node.args[
-                    1
-                ].lo  # what the blocks of a cluster agree on must be the same term for all
-                if node.op == "div" and divisor % ranks == 0:
-                    return cluster // (divisor // ranks)
-                if node.op == "mod" and ranks % divisor == 0:
-                    return lift(rank % divisor)
+            if (found := self.launch.in_cluster(node, cluster, lift(rank))) is not None:
+                return found
             if node.op == "div" and node.args[1].is_const and not names(node).isdisjoint(scope):
                 return _whole_trips(rewrite.inside(node))
             if node.op == "lookup" and self._fixed and is_exact(node):

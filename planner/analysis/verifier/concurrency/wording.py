@@ -11,8 +11,9 @@ from tileproof.planner.analysis.verifier.concurrency.core import Fault
 from tileproof.planner.analysis.verifier.concurrency.events import Record
 from tileproof.planner.analysis.verifier.concurrency.footprints import THREAD, lowest_bit
 from tileproof.planner.analysis.verifier.concurrency.machine import Machine
-from tileproof.planner.analysis.verifier.concurrency.script import CLUSTER, counter
+from tileproof.planner.analysis.verifier.concurrency.script import counter
 from tileproof.planner.analysis.verifier.report import Actor, Finding
+from tileproof.planner.analysis.verifier.sites import CLUSTER
 from tileproof.planner.analysis.verifier.terms import Values, fix
 from tileproof.planner.ir.memory import SharedBuffer
 from tileproof.planner.ir.program import WARP
