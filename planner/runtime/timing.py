@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import math
+import random
 import statistics
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -81,8 +82,9 @@ def _alternate(
             times = max(round(round_ms * 1000 / (once * laps)), 1)
             graphs[name] = replay if laps == 1 else capture(sets * laps), times, times * sets * laps
         samples: dict[str, list[float]] = {name: [] for name in graphs}
-        for turn in range(rounds):
-            for name in list(graphs)[:: -1 if turn % 2 else 1]:
+        order = random.Random(0)  # a candidate's clock depends on the power that the one before it drew
+        for _ in range(rounds):
+            for name in order.sample(list(graphs), len(graphs)):
                 replay, times, calls = graphs[name]
                 samples[name].append(measure(replay, times) / calls)
     return {name: Timing(tuple(values)) for name, values in samples.items()}
