@@ -112,8 +112,8 @@ class Launched(Exception):
 
 def request(wheels, project, name, target, entry):
     """The compilation that the project starts for the entry. Raises what its launcher or Triton raises."""
-    settings = dict(re.findall(r"(\w+)=(\[.*?\]|[^,.]*)", name))
-    dtype = settings.get("dtype", "").removesuffix("_down")
+    settings = dict(re.findall(r"(\w+)=(\[.*?\]|[^,.]*)", name.removesuffix("_down.json")))
+    dtype = settings.get("dtype", "")
     block = json.loads(settings["block_shape"]) if "block_shape" in settings else None
     source = "experts" if "E" in settings else dtype.partition("_")[0]
     names = functions(wheels[project], SOURCES[project, source])

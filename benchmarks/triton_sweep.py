@@ -16,22 +16,17 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from triton_cases import KINDS
 from triton_oracle import ATTENTION_STYLES, MATMUL_STYLES
 
-OVER_THE_LIMIT = 0.25
+COLUMNS = (
+    "Kernel", "Configs", "Over the limit", "Compilations", "Wrong verdicts", "Outside bounds", "Unknown", "Exact",
+    "Figure is right",
+)  # fmt: skip
 STYLES = {"matmul": MATMUL_STYLES, "attention": ATTENTION_STYLES}
 
 
 def draw(kind, count, targets, generator, one_style):
-    """`count` cases, of which a quarter are over the limit. Returns also those drawn beyond either quota."""
-    wanted = {True: round(count * OVER_THE_LIMIT)}
-    wanted[False] = count - wanted[True]
-    kept, spare = [], []
-    while len(kept) < count:
+    for number in range(count):
         styles = [[generator.choice(STYLES[kind])]] if one_style and kind in STYLES else []
-        case = KINDS[kind](generator, targets[(len(kept) + len(spare)) % len(targets)], *styles)
-        is_over = case.first > case.limit
-        (kept if wanted[is_over] > 0 else spare).append(case)
-        wanted[is_over] -= 1
-    return kept, spare
+        yield KINDS[kind](generator, targets[number % len(targets)], *styles)
 
 
 def main():
@@ -44,15 +39,13 @@ def main():
     args = parser.parse_args()
     targets = [tp.get_target(name) for name in args.targets]
     faults = []
-    print(
-        "| Kernel | Configs | Compilations | Wrong verdicts | Outside bounds | Unknown | Exact | Figure is right |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for kind in args.kinds:
-        cases, spare = draw(kind, args.count, targets, random.Random(f"{args.seed} {kind}"), args.one_style)
-        faults += [case for case in cases + spare if case.wrong_verdict or case.outside_bounds]
+        cases = list(draw(kind, args.count, targets, random.Random(f"{args.seed} {kind}"), args.one_style))
+        faults += [case for case in cases if case.wrong_verdict or case.outside_bounds]
         counts = (
             len(cases),
+            sum(case.first > case.limit for case in cases),
             sum(len(case.compiled) for case in cases),
             sum(case.wrong_verdict for case in cases),
             sum(case.outside_bounds for case in cases),

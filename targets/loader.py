@@ -85,13 +85,21 @@ def device_name(target: Target) -> str | None:
     return name
 
 
+def _is_other(model: str, name: str) -> bool:
+    """Whether two names have different model numbers of one length, as the H800 and the H200 do."""
+    one, other = (sorted(re.findall(r"\d", text)) for text in (model, _key(name)[0]))
+    return len(one) == len(other) and one != other
+
+
 def _by_name(spelling: str) -> Target:
     key = _key(spelling)
     if key in _names_by_key():
         return _named(_names_by_key()[key])
     if arch := architecture_of(spelling):
         hint = f'it has the limits of {arch}, so name that, or write a file with extends = "{arch}"'
-    elif meant := misspelt(key[0], _names_by_key().values()):
+    elif meant := misspelt(
+        key[0], (name for name in _names_by_key().values() if not _is_other(key[0], name))
+    ):
         hint = f"did you mean {meant!r}?"
     else:
         hint = "choose from those that 'tileproof targets' lists, or give a TOML file"

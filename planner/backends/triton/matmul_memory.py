@@ -192,7 +192,8 @@ class MatmulMemory:
         if self.style.quantisation != "block":
             return lift(0)
         launch, longest = self.launch, maximum(self.tile_m, self.tile_n)
-        moved = select((longest >= 4 * launch.target.warp_size) | (not launch.on_amd), 4 * longest, 0)
+        is_long = longest >= minimum(launch.warps, 4) * launch.target.warp_size
+        moved = select(is_long | (not launch.on_amd), 4 * longest, 0)
         loaded_ahead = 4 * (self.tile_m + self.tile_n) * launch.ring(False)
         return moved + select(launch.in_tensor_memory(self.reads_shared), loaded_ahead, 0)
 
@@ -207,8 +208,10 @@ class MatmulMemory:
             )
             amount += select(widens & early, 2 * operand.tile.bytes, 0)
         if self._widens_weights:
-            # AMD also gives a ring to the tile of scales that grouped weights come with.
-            copies = launch.ring(False) if launch.on_amd and self.style.quantisation == "w8" else 1
+            # AMD also pipelines the tile of scales that grouped weights come with: in a ring, or in registers,
+            # which it may leave through LDS as f32.
+            on_amd = {"w8": launch.ring(False), "w4": select(launch.stages > 1, 2, 1)}
+            copies = on_amd.get(self.style.quantisation, 1) if launch.on_amd else 1
             in_registers = b.has_ring & ~self.reads_shared & (self.style.quantisation == "w8 channel")
             amount += select(in_registers, 0, self._widened_weights * copies)
         return amount

@@ -63,11 +63,12 @@ class FileName:
         is_matmul = not sizes or sizes <= {"e", "k"} or self.number("N") is not None
         return not is_matmul or self.setting("backend") is not None or self.setting("dtype") == "bf16_fp32"
 
-    def for_device(self, device: str) -> str:
-        if "device_name" not in self.stem.lower():
-            return f"{self.stem},device_name={device}{self.ending}"
-        stem = re.sub(r"(?i)device_name\s*=[^,]*", lambda _: f"device_name={device}", self.stem, count=1)
-        return stem + self.ending
+    def for_device(self, device: str, block_separator: str) -> str:
+        """The name as a project spells it, without the mark of a copy."""
+        stem = self.stem if "device_name" in self.stem.lower() else f"{self.stem},device_name="
+        stem = re.sub(r"(?i)device_name\s*=[^,]*", lambda _: f"device_name={device}", stem, count=1)
+        stem = re.sub(r"(?<=block_shape=\[)(\d+),\s*", lambda found: found[1] + block_separator, stem)
+        return f"{stem}{'_down' * self.is_down}.json"
 
 
 @lru_cache(maxsize=256)

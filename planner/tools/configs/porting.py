@@ -190,8 +190,7 @@ def _dissimilarity(path: Path, target: Target) -> tuple[bool, bool]:
     return (True, True) if source is None else (source.vendor != target.vendor, source.arch != target.arch)
 
 
-def _output(found: files.Found, device: str, out: PathLike | None, count: int) -> Path:
-    name = FileName.of(found.path).for_device(device)
+def _output(found: files.Found, name: str, out: PathLike | None, count: int) -> Path:
     if out is None:
         return found.path.with_name(name)
     place = Path(os.path.expanduser(out))
@@ -215,6 +214,8 @@ def _port_file(
     if status in ("invalid", "infeasible"):
         failed = next(entry for entry in entries if entry.status == status)
         return PortedFile(path, status, reason=f"nothing was written, as entry {failed.key}: {failed.reason}")
+    if "triton_version" in kernel.unloadable_keys(config.document):
+        del config.document["triton_version"]
     for entry in entries:
         keywords = config.document[entry.key]
         for key, (_, new) in entry.changes.items():

@@ -53,9 +53,8 @@ def project_of(path: Path, config: ConfigFile) -> Project:
 
 
 def looked_up(project: Project, name: FileName, device: str) -> str:
-    """The `device_name=` that the project asks for on the GPU that the driver calls `device`."""
+    """The file that the project asks for on the GPU that the driver calls `device`."""
     if project == "sglang":
-        return device
-    if not name.is_dense and "H200" in device.split("_"):
-        return "NVIDIA_H200"
-    return _VLLM_DEVICES.get(device, device)
+        return name.for_device(device, ", ")
+    is_h200 = not name.is_dense and "H200" in device.split("_")
+    return name.for_device("NVIDIA_H200" if is_h200 else _VLLM_DEVICES.get(device, device), ",")

@@ -18,7 +18,7 @@ from tileproof.planner.backends.triton.releases import NEWEST, RELEASES, install
 from tileproof.planner.operations import Operation
 from tileproof.planner.search.plans.plan import Plan
 from tileproof.planner.tools.triton import recognise
-from tileproof.planner.tools.triton.jitted import check_triton_kernel
+from tileproof.planner.tools.triton.jitted import KernelVerdict, check_triton_kernel
 from tileproof.planner.tools.triton.judge import evaluator, report
 from tileproof.targets import get_target
 from tileproof.targets.target import Target
@@ -78,22 +78,32 @@ class Pruner(dict[str, Any]):
         self, configs: Sequence[Any], arguments: Mapping[str, Any], keywords: Mapping[str, Any]
     ) -> list[bool]:
         has_rules = installed_version() in (None, *RELEASES)
-        kernel = None if has_rules else _tuned_kernel()
+        kernel = _tuned_kernel()
+        compiles = kernel is not None and not has_rules
         ops = (self._op,) if self._op else recognise.readings(arguments)
-        target = self._usable_target() if ops or kernel else None
+        target = self._usable_target() if ops or compiles else None
         if target is None:
             return [False] * len(configs)
-        if kernel is not None:
-            given = {name: value for name, value in arguments.items() if name not in ("grid", "warmup")}
-            return [_is_refused(kernel, target, given | config.all_kwargs()) for config in configs]
+        given = {name: value for name, value in arguments.items() if name not in ("grid", "warmup")}
+        if compiles:
+            verdicts = (_compiled(kernel, target, given | config.all_kwargs()) for config in configs)
+            return [verdict is not None and not verdict for verdict in verdicts]
         lowering = "triton" if has_rules else f"triton-{NEWEST}"
-        unfit = []
+        unfit, oversized = [], []
         for config in configs:
             read = [(op, schedule) for op in ops if (schedule := self._schedule(op, config, keywords))]
-            broken = [_breaks_a_limit(get_model(op, target, lowering), schedule) for op, schedule in read]
+            passed = [_passed_limits(get_model(op, target, lowering), schedule) for op, schedule in read]
             # With no kernel at hand, another version's rules count only if its compiler agrees on our own kernel.
-            agreed = has_rules or (all(broken) and all(_ours_is_refused(*item, target) for item in read))
-            unfit.append(bool(read) and all(broken) and agreed)
+            agreed = has_rules or (all(passed) and all(_ours_is_refused(*item, target) for item in read))
+            unfit.append(bool(read) and all(passed) and agreed)
+            if unfit[-1] and all("shared_memory" in needs for needs in passed):
+                oversized.append((min(needs["shared_memory"] for needs in passed), config))
+        if kernel is not None and oversized:
+            # The arguments do not show what the kernel's body does, so one compilation tests that the bounds cover it.
+            least, config = min(oversized, key=lambda item: item[0])
+            verdict = _compiled(kernel, target, given | config.all_kwargs())
+            if verdict is not None and verdict.shared_bytes < least:
+                return [False] * len(configs)
         return unfit
 
     def _usable_target(self) -> Target | None:
@@ -121,7 +131,8 @@ class Pruner(dict[str, Any]):
         return sizes and sizes | {"warps": config.num_warps or 4, "stages": max(config.num_stages or 1, 1)}
 
 
-def _breaks_a_limit(model: Formulation, schedule: Mapping[str, int]) -> bool:
+def _passed_limits(model: Formulation, schedule: Mapping[str, int]) -> dict[str, int]:
+    """The least that the schedule needs of each limit that it surely passes."""
     value = evaluator(model, schedule)
     # AMD's padding depends on `matrix_instr_nonkdim`, so it decides nothing here.
     padding = {
@@ -130,7 +141,8 @@ def _breaks_a_limit(model: Formulation, schedule: Mapping[str, int]) -> bool:
         if rule.id in _PRUNING_RULES
     }
     rules = (report(rule, value) for rule in model.rules if rule.id in _PRUNING_RULES)
-    return any((rule.needed or 0) - padding[rule.id] > (rule.available or 0) for rule in rules)
+    needs = ((rule, (rule.needed or 0) - padding[rule.id]) for rule in rules)
+    return {rule.id: needed for rule, needed in needs if needed > (rule.available or 0)}
 
 
 def _tuned_kernel() -> Any:
@@ -140,11 +152,11 @@ def _tuned_kernel() -> Any:
     return next((caller.fn for caller in callers if isinstance(caller, autotuner)), None)
 
 
-def _is_refused(kernel: Any, target: Target, arguments: Mapping[str, Any]) -> bool:
+def _compiled(kernel: Any, target: Target, arguments: Mapping[str, Any]) -> KernelVerdict | None:
     try:
-        return not check_triton_kernel(kernel, target, **arguments)
+        return check_triton_kernel(kernel, target, **arguments)
     except (CompileError, InputError):  # the autotuner meets the same error, and reports it or moves on
-        return False
+        return None
 
 
 def _ours_is_refused(op: Operation, schedule: Mapping[str, int], target: Target) -> bool:

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from config_files import entry, write
 
 import tileproof as tp
 from tileproof.planner.backends.triton.releases import installed_version
@@ -77,6 +78,22 @@ def test_offsets_that_pass_through_lds_are_counted():
     compiled = oracle.shared_bytes(oracle.request_for("lowered", op, target, schedule))
     assert compiled <= tp.check(op, target, schedule, lowering="triton").resources.shared_bytes
     assert compiled > 2 * (64 + 32) * 128 or installed_version() != "3.6"
+
+
+@pytest.mark.parametrize(
+    ("kind", "scales", "sizes"),
+    [("int4_w4a16", "packed", (32, 64, 32, 4, 3)), ("fp8_w8a8", "block", (128, 128, 32, 2, 2))],
+)
+def test_scales_that_pass_through_lds_are_counted(tmp_path, kind, scales, sizes):
+    schedule = dict(zip(USUAL, sizes, strict=True))
+    path = write(
+        tmp_path, "AMD_Instinct_MI300X", {"1": entry(*sizes)}, f",dtype={kind},block_shape=[128, 128]"
+    )
+    (linted,) = tp.lint_configs(path).files[0].entries
+    compiled = oracle.shared_bytes(
+        oracle.expert_request(kind, scales, False, tp.get_target("gfx942"), schedule)
+    )
+    assert linted.least_shared_bytes <= compiled <= linted.most_shared_bytes
 
 
 def test_an_operand_that_stays_in_registers_is_not_counted():

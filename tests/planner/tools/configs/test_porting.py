@@ -43,6 +43,14 @@ def test_ported_entries_fit_and_no_change_was_needless(tmp_path, target, rest):
     assert len(undone) > 10 and report.counts["feasible"] == 0
 
 
+def test_a_file_for_the_other_project_is_one_that_it_finds_and_loads(tmp_path):
+    rest = ",dtype=fp8_w8a8,block_shape=[128,128] (1)"
+    source = write(tmp_path, H100, {"triton_version": "3.6.0", "1": SMALL}, rest)
+    output = Path(port_configs(source, "h20", project="sglang").files[0].output)
+    assert output.name == "E=8,N=3584,device_name=NVIDIA_H20,dtype=fp8_w8a8,block_shape=[128, 128].json"
+    assert json.loads(output.read_text()) == {"1": SMALL}
+
+
 @pytest.mark.parametrize(
     ("to", "device"),
     [

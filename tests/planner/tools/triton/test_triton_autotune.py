@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 import tileproof as tp
+from tileproof.planner.backends.triton.compiler import StandIn
 
 pytest.importorskip("triton")
 
 import triton
+import triton.language as tl
 import triton_oracle as oracle
 import triton_peers as peers
 
@@ -137,6 +139,22 @@ def test_under_a_version_without_rules_the_compiler_decides(monkeypatch):
         tuned.nargs = dict(zip(peers.pointer_matmul.arg_names, values, strict=False))
         assert tuned.prune_configs(keywords) == kept
     assert tp.triton_pruner(MATMUL, "l40s")(configs, {}) == configs[:1]
+
+
+@triton.jit
+def row_products(a, b, c, K, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Has a matmul's arguments, and no buffers."""
+    depth = tl.arange(0, BLOCK_K)
+    tl.store(c + depth, tl.load(a + depth) * tl.load(b + depth))
+
+
+def test_a_kernel_that_only_looks_like_a_matmul_keeps_its_configs():
+    configs, pruner = small_and_large(), tp.triton_pruner(target="l40s")
+    arguments = {name: StandIn.of("float16", (4096, 4096)) for name in "abc"} | {"K": 4096}
+    assert pruner(configs, arguments) == configs[:1]
+    tuned = triton.autotune(configs, key=[], prune_configs_by=pruner)(row_products)
+    tuned.nargs = arguments
+    assert tuned.prune_configs({}) == configs
 
 
 def test_configs_follow_the_shortlist():
