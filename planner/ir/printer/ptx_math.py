@@ -73,15 +73,11 @@ def wgmma(
     )
 
 
-def never(helpers: Helpers) -> str:
-    return helpers.function(
-        "never",
-        "False, since a wgmma needs shared memory, but not to ptxas. It then keeps every result of an array.",
-        "",
-        "unsigned bytes;",
-        asm("mov.u32 %0, %%dynamic_smem_size;", ['"=r"(bytes)'], pure=True),
-        "return bytes == 0;",
-        returns="bool",
+def part_results(helpers: Helpers) -> str:
+    return helpers.instruction(
+        "part_results",
+        "A branch that no kernel with shared memory takes. Without it ptxas can confuse two results of wgmma.",
+        "{ .reg .pred p; .reg .b32 n; mov.u32 n, %%dynamic_smem_size; setp.eq.u32 p, n, 0; @p exit; }",
     )
 
 

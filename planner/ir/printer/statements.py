@@ -35,7 +35,7 @@ def _space(address: Address) -> str:
 def _awaited_twice(body: Sequence[s.AnyStatement]) -> set[Registers]:
     """The arrays that can get two results of wgmma with no loop between.
 
-    Where ptxas 13.0 sees that a wgmma overwrites such an array, it can take the second result for the first.
+    With no branch between the two, ptxas 13.0 can reuse what was computed from the first for the second.
     """
     found: set[Registers] = set()
 
@@ -233,10 +233,7 @@ class Body:
         held = text.words(a) if isinstance(a, Fragment) else None
         function = ptx_math.wgmma(self.helpers, wgmma.instruction, text.words(wgmma.d), held, k_major)
         first = text.fragment(a) if isinstance(a, Fragment) else text.descriptor(a)
-        accumulate = text(wgmma.accumulate)
-        if wgmma.d.registers in self._reused:
-            accumulate = f"({accumulate}) || {ptx_math.never(self.helpers)}()"
-        return call(function, text.fragment(wgmma.d), first, text.descriptor(b), accumulate)
+        return call(function, text.fragment(wgmma.d), first, text.descriptor(b), text(wgmma.accumulate))
 
     def _tma_load(self, load: s.TmaLoad) -> list[str]:
         if not isinstance(load.signal, Ring):
@@ -262,7 +259,8 @@ class Body:
             case s.TmaStoreWait(pending):
                 return [ptx_sync.counted(helpers, "tma_store_wait", pending)]
             case s.WgmmaFence(arrays):
-                return [*self._pins(arrays), ptx_sync.plain(helpers, "wgmma_fence")]
+                branch = [f"{ptx_math.part_results(helpers)}();"] if self._reused else []
+                return [*branch, *self._pins(arrays), ptx_sync.plain(helpers, "wgmma_fence")]
             case s.WgmmaWait(pending, arrays):
                 return [ptx_sync.counted(helpers, "wgmma_wait", pending), *self._pins(arrays)]
             case s.Barrier(number, threads, wait):

@@ -1,4 +1,4 @@
-"""Several promoted sums in a loop of one step: ptxas drops some if it can see that each overwrites the last."""
+"""Several promoted sums in a loop of one step: ptxas takes one for another unless a branch parts them."""
 
 import subprocess
 from pathlib import Path
@@ -14,13 +14,16 @@ ONE_STEP = RING.of(n=96, k=256, dtype="e4m3", b_layout="nk").but(
 )
 
 
-def test_ptxas_keeps_every_instruction(tmp_path):
-    assert ONE_STEP.broken() == []
-    (cubin := tmp_path / "kernel.cubin").write_bytes(compile_source(ONE_STEP.kernel().source, "sm_90a").cubin)
+@pytest.mark.parametrize("rows, grid_order", [(64, "flat"), (64 * 2000, "persistent")])
+def test_ptxas_adds_every_result(rows, grid_order, tmp_path):
+    setting = ONE_STEP.of(m=rows).but(grid_order=grid_order)
+    assert setting.broken() == []
+    (cubin := tmp_path / "kernel.cubin").write_bytes(compile_source(setting.kernel().source, "sm_90a").cubin)
     tools = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin"
     code = subprocess.run([tools / "nvdisasm", cubin], capture_output=True, text=True, check=True).stdout
-    assert code.count("QGMMA") == (96 // 24) * (256 // 32)
-    assert "never()" not in RING.kernel().source
+    added = [after_wait.count("FADD") for after_wait in code.split("WARPGROUP.DEPBAR")[1:]]
+    assert added == [12] * (96 // 24) * (256 // 128)
+    assert "part_results" not in RING.kernel().source
 
 
 def test_that_costs_a_full_tile_no_spill():
