@@ -77,7 +77,7 @@ def part_results(helpers: Helpers) -> str:
     return helpers.instruction(
         "part_results",
         "A branch that no kernel with shared memory takes. Without it ptxas can confuse two results of wgmma.",
-        "{ .reg .pred p; .reg .b32 n; mov.u32 n, %%dynamic_smem_size; setp.eq.u32 p, n, 0; @p exit; }",
+        "{ .reg .pred p; .reg .b32 n; mov.u32 n, %dynamic_smem_size; setp.eq.u32 p, n, 0; @p exit; }",
     )
 
 
