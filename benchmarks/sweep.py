@@ -28,7 +28,7 @@ from random_formulas import any_ends, formula_plan
 
 COUNTED_FIELDS = ("load_a", "load_b", "store", "swizzle", "padding", "repack_a", "repack_b", "reuse_shared")
 COUNTED_FIELDS += ("index_bits", "grid_order", "split_k", "stages", "cluster_m", "cluster_n", "vector_a")
-COUNTED_FIELDS += ("ping_pong", "cluster_k")
+COUNTED_FIELDS += ("ping_pong", "defer_store", "cluster_k")
 COUNTED_ARGUMENTS = ("dtype", "out_dtype", "acc_dtype", "a_layout", "b_layout", "bias", "activation", "batch")
 
 

@@ -53,9 +53,7 @@ CONSTANTS = (
     Constant("store_row_ps", 470, "One stored piece of a row."),
     Constant("partial_sector_ps", 1250, "More for one that covers only part of a sector."),
     Constant("staged_store_ps", 100, "One thread's trip through staging."),
-    Constant(
-        "hidden_epilogue_permille", 100, "What shows of an epilogue while another warpgroup multiplies."
-    ),
+    Constant("hidden_epilogue_permille", 100, "What shows of an epilogue while the next tile's steps run."),
     Constant(
         "sharing_permille", 90, "What blocks lose by sharing an SM, since they are not dealt out evenly."
     ),
@@ -118,6 +116,8 @@ class Work:
     takes_turns: Expr = FALSE
     hides_epilogue: Expr = FALSE
     """Other warps run the next work tile's steps while this one is stored."""
+    defers_stores: Expr = FALSE
+    """The same for its own warps, which finish the results first."""
     reads_ahead: Expr = FALSE
     """Each step waits for a load from global memory that the step before it made."""
     warps: Expr = _NONE
@@ -210,16 +210,18 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
         + w.partial_sectors * c["partial_sector_ps"]
         + w.staged_stores * c["staged_store_ps"]
     )
-    epilogue = stores // 1000 + w.activation_clocks * 1000 // mhz
+    finishing = w.activation_clocks * 1000 // mhz
+    epilogue = stores // 1000 + finishing
     start = select(w.runs_ahead, 0, c["latency_ns"] + w.skews * c["restart_ns"])
     start += w.skews * c["skew_ns"] + w.reloads * c["reload_ns"]
 
     # An SM's blocks share its units, but hide each other's waits.
     parts = maximum(w.step_parts, 1)
     # Only the last tile's epilogue shows in full, unless epilogues take longer than the steps.
-    last = select(w.hides_epilogue, epilogue, 0)
-    shown = maximum(epilogue * c["hidden_epilogue_permille"] // 1000, epilogue - w.steps * busy)
-    epilogue = select(w.hides_epilogue, shown, epilogue)
+    last = select(w.hides_epilogue, epilogue, select(w.defers_stores, stores // 1000, 0))
+    epilogue = select(w.hides_epilogue, 0, select(w.defers_stores, finishing, epilogue))
+    if last is not _NONE:
+        epilogue += maximum(last * c["hidden_epilogue_permille"] // 1000, last - w.steps * busy)
     throughput = maximum(
         w.tiles_per_sm * (w.steps * busy // parts + epilogue), w.least_steps * busy // target.sm_count
     )

@@ -3,8 +3,20 @@
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
+from typing import TypeAlias
 
-from tileproof.constraints.expr import FALSE, Expr, all_of, implies, lift, maximum, minimum, select
+from tileproof.constraints.expr import (
+    FALSE,
+    Expr,
+    ExprLike,
+    all_of,
+    ceil_div,
+    implies,
+    lift,
+    maximum,
+    minimum,
+    select,
+)
 from tileproof.constraints.rule import Rule
 from tileproof.planner.ir.builder import Builder
 from tileproof.planner.ir.memory import TensorMap
@@ -29,8 +41,11 @@ _LANES_PER_CLOCK = 128
 _TEAM_BARRIER = 2  # the first warpgroup's; the pipeline has those below
 _PIECE_REGISTERS = 32  # whose other inputs are loaded together
 
+Due: TypeAlias = Callable[[Expr], Expr]
+"""Whether the time has come for a turn at staging, by its number."""
 
-def _each_run(
+
+def each_run(
     k: Builder,
     acc: Accumulator,
     finish: Finish | Piecewise,
@@ -55,7 +70,7 @@ def store_direct(k: Builder, acc: Accumulator, finish: Finish | Piecewise, out: 
         k.store(out.at(row, col), result.part(), out.holds(row, col))
 
     width = min(vector, acc.run)
-    _each_run(k, acc, finish, width, store)
+    each_run(k, acc, finish, width, store)
 
 
 @dataclass(eq=False)
@@ -156,7 +171,9 @@ class Epilogue(TilePart):
     def _map(self) -> TensorMap:
         return tile_map(self.out.ir, self.staging, boxing=self.boxing)
 
-    def store(self, acc: Accumulator, finish: Finish | Piecewise, out: Window) -> None:
+    def store(
+        self, acc: Accumulator, finish: Finish | Piecewise, out: Window, is_due: Due | None = None
+    ) -> None:
         """Call `drain` before the kernel ends."""
         k = self.k
         if not known(self.staged):
@@ -164,10 +181,19 @@ class Epilogue(TilePart):
             return
         pieces, together = acc.layout.registers // self._per_piece, self._team // WARP
         rest = pieces % together
+
+        def stage(piece: Expr, count: int) -> None:
+            with k.when(is_due(piece // together) if is_due else True):
+                self._stage(acc, Piecewise.of(finish), out, piece, count, is_due is not None)
+
         with k.unrolled("piece", pieces - rest, step=together) as piece:
-            self._stage(acc, Piecewise.of(finish), out, piece, together)
+            stage(piece, together)
         if rest:
-            self._stage(acc, Piecewise.of(finish), out, lift(pieces - rest), rest)
+            stage(lift(pieces - rest), rest)
+
+    def turns(self, registers: ExprLike) -> Expr:
+        """How often staging is filled for a tile of so many results in each thread."""
+        return ceil_div(lift(registers) * WARP, maximum(STAGING_ROWS * self.staging.cols, 1))
 
     @property
     def _team(self) -> int:
@@ -178,13 +204,17 @@ class Epilogue(TilePart):
     def _per_piece(self) -> int:
         return STAGING_ROWS * int(self.staging.cols) // self._team
 
-    def _stage(self, acc: Accumulator, finish: Piecewise, out: Window, piece: Expr, count: int) -> None:
-        """`count` pieces from `piece` on, between one pair of barriers."""
+    def _stage(
+        self, acc: Accumulator, finish: Piecewise, out: Window, piece: Expr, count: int, alone: bool
+    ) -> None:
+        """`count` pieces from `piece` on, between one pair of barriers. If `alone`, they need only the last slot."""
         k, tile, warps, team = self.k, self.staging, int(self.t.roles.consumer_warps), self._team
         together, turns, member = team // WARP, int(tile.slots) // warps, k.thread % team
         own, by_tma = k.warp % warps // together, known(self.path) == "tma"
         meet = k.warp_barrier if team == WARP else partial(k.barrier, own + _TEAM_BARRIER, team)
-        slot = k.let("staging_slot", (own * turns + piece // together % turns) * together)
+        slot = k.let(
+            "staging_slot", (own * turns + (turns - 1 if alone else piece // together % turns)) * together
+        )
         firsts = [(piece + at) * self._per_piece for at in range(count)]
         corners = [acc.layout(acc.lane // team * team, first) for first in firsts]
         windows = [
@@ -194,10 +224,11 @@ class Epilogue(TilePart):
         values = finish.piece(firsts[0], self._per_piece)
         if by_tma:
             # After an odd number of turns the last store read the slot that the next tile fills first.
-            odd = -(-acc.layout.registers // (self._per_piece * together)) % turns != 0
-            with k.when((member == 0) & (piece == 0) & odd):
+            odd = self.turns(acc.layout.registers) % turns != 0
+            reuses_last = ((piece == 0) & odd) | alone
+            with k.when((member == 0) & reuses_last):
                 k.tma_store_wait(0)
-            with k.when((member == 0) & ~((piece == 0) & odd)):
+            with k.when((member == 0) & ~reuses_last):
                 k.tma_store_wait(turns - 1)
             meet()
         for at, first in enumerate(firsts):
@@ -258,7 +289,9 @@ class BoundEpilogue(Epilogue):
         along_rows = self.bindings.bound["store"][0] == "n"
         return select(along_rows, BANK_LINE_BYTES, self.vector * size)
 
-    def store(self, acc: Accumulator, finish: Finish | Piecewise, out: Window) -> None:
+    def store(
+        self, acc: Accumulator, finish: Finish | Piecewise, out: Window, is_due: Due | None = None
+    ) -> None:
         def stage(i: Expr, values: Finish) -> None:
             result = converted(k, self.staging.dtype, values, i, acc.run)
             k.store(self.staging.at(0, *acc.position(i)), result.part())
@@ -268,7 +301,7 @@ class BoundEpilogue(Epilogue):
             if not staged:
                 store_direct(k, acc, finish, out, int(self.vector))
                 return
-            _each_run(k, acc, finish, acc.run, stage)
+            each_run(k, acc, finish, acc.run, stage)
         k.barrier()
         self._copy_out(
             self.bindings.thread_layout("store", self.staging, int(self.vector)), lift(0), out, False

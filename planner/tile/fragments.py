@@ -31,6 +31,16 @@ class Piecewise:
 
 
 @dataclass(frozen=True, eq=False)
+class Packed:
+    """A `Finish` whose values have their final type already."""
+
+    array: RegisterArray
+
+    def __call__(self, index: Expr) -> Value:
+        return self.array[index].to("f32")
+
+
+@dataclass(frozen=True, eq=False)
 class Accumulator:
     """This thread's share of a tile whose corner is (`row`, `col`) of the block tile."""
 
@@ -82,8 +92,11 @@ def converted(k: Builder, dtype: str, finish: Finish, first: Expr, count: int) -
             result[e] = finish(first + e).to(dtype)
     else:
         with k.unrolled("word", count // per_word) as word:
-            values = [finish(first + word * per_word + e) for e in range(per_word)]
-            result.view("u32")[word] = pack(dtype, *values)
+            if isinstance(finish, Packed):
+                result.view("u32")[word] = finish.array.view("u32")[first // per_word + word]
+            else:
+                values = [finish(first + word * per_word + e) for e in range(per_word)]
+                result.view("u32")[word] = pack(dtype, *values)
     return result
 
 

@@ -98,7 +98,7 @@ class Scheduler(TilePart, ABC, Generic[W]):
         """Of a persistent grid. Inside, `round` counts the cluster's items, and `has_next` says if more follow."""
         k, step = self.k, self.resident  # a smaller grid has only one round
         with k.loop("item", self.items, start=k.block_x // int(self.t.cluster), step=step) as item:
-            self.round, self.has_next = item // step, item + step < self.items
+            self.item, self.round, self.has_next = item, item // step, item + step < self.items
             yield item
 
 

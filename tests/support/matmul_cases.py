@@ -48,6 +48,8 @@ def random_case(seed, large=False):
         pins |= {"tile_m": pins["warp_tile_m"], "tile_n": pins["warp_tile_n"], "grid_order": "persistent"}
         pins |= {"ping_pong": 1, "warps": rng.choice((8, 8, 12)) + pins["producer_warps"]}
         target = few_sms(target)
+    elif kind.endswith("tma") and pins["store"] == "tma" and itemsize(op.out_dtype) == 2:
+        pins, target = pins | {"defer_store": 1, "grid_order": "persistent"}, few_sms(target)
     elif kind != "fma" and tp.get_target(target).has("cluster") and rng.random() < 0.25:
         room = 8 // (pins.get("cluster_m", 1) * pins.get("cluster_n", 1))
         slices = min(rng.randint(2, room), -(-op.k // pins["tile_k"]))

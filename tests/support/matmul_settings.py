@@ -46,7 +46,7 @@ MMA = Setting(
         **loads("async", 8),
         **dict.fromkeys(("split_k", "cluster_k", "cluster_m", "cluster_n", "threads_y", "group_m"), 1),
         **dict.fromkeys(("producer_warps", "producer_registers", "consumer_registers"), 0),
-        **dict.fromkeys(("repack_a", "repack_b", "padding", "reuse_shared", "ping_pong"), 0),
+        **dict.fromkeys(("repack_a", "repack_b", "padding", "reuse_shared", "ping_pong", "defer_store"), 0),
         **{f"bindings.{stage}.{axis}": "auto" for stage in STAGES for axis in "xy"},
         "prefetch": "none",
         "tile_k": 32,

@@ -232,8 +232,8 @@ def random_plan(op, target, seed, usual=()):
     rng = random.Random(seed)
     where = {name: rng.choice(_PINS[name]) for name in rng.sample(sorted(_PINS), rng.choice((0, 1, 2)))}
     where |= {"family": "wgmma"} if target == "h100" and not usual and rng.random() < 0.4 else {}
-    if where.get("family") == "wgmma" and not usual and rng.random() < 0.3:
-        where, target = where | {"ping_pong": 1}, few_sms(target)
+    if where.get("family") == "wgmma" and not usual and rng.random() < 0.5:
+        where, target = where | {rng.choice(("ping_pong", "defer_store")): 1}, few_sms(target)
     for pins in (dict(usual) | where, dict(usual)):
         with contextlib.suppress(tp.Infeasible):
             return tp.plan(op, target, where=pins)

@@ -110,6 +110,8 @@ class _Product:
         if block.on_nvidia:
             meaning = "1 if consumer warpgroups take whole tiles in turn, so that one stores while another multiplies."
             own_tiles = fields.one_of("ping_pong", (0, 1), meaning, (0,)) == 1
+            meaning = "1 if a tile's results wait in registers, and are stored during the next tile's steps."
+            fields.one_of("defer_store", (0, 1), meaning, (0,))
             self.tile_warps = select(own_tiles, minimum(block.consumers, 4), block.consumers)
         self.load = {
             x: fields.one_of(f"load_{x}", block.paths, f"How {x.upper()} is read.", None, False) for x in "ab"

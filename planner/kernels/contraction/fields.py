@@ -83,6 +83,9 @@ class ContractionFields:
         # It needs two tiles on an SM. And a lone warpgroup leaves the tensor cores idle while it promotes sums.
         gains = "wgmma" in families and results > target.sm_count * 128 * 128 and not c.promotes
         self.ping_pong = fields.one_of("ping_pong", (0, 1), meaning, (0, 1) if gains else (0,)) == 1
+        meaning = "1 if a tile's results wait in registers, and are stored during the next tile's steps."
+        gains &= bits(c.out.dtype) == 16 and c.groups is None
+        self.defer_store = fields.one_of("defer_store", (0, 1), meaning, (0, 1) if gains else (0,)) == 1
         issuer = "of the warp or warpgroup that issues the instruction."
         self.warp_tile_m = number("warp_tile_m", 1, _MAX_TILE, warp_m, f"Rows {issuer}")
         self.warp_tile_n = number("warp_tile_n", 1, _MAX_TILE, warp_n, f"Columns {issuer}")

@@ -30,6 +30,7 @@ from tileproof.planner.operations.accuracy import PROMOTED_TERMS
 from tileproof.planner.tile.axes import Axes, Frame
 from tileproof.planner.tile.block_scales import BlockScales
 from tileproof.planner.tile.cost import Work
+from tileproof.planner.tile.deferred import DeferredStore
 from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.fma import FmaProduct
 from tileproof.planner.tile.fragments import Accumulator
@@ -71,6 +72,9 @@ class ContractionProgram(TileProgram):
         self.stream = Stream("operands", [copy for x in self.operands for copy in x.copies], stages=f.stages)
         self.pipeline = Pipeline(self, [self.stream])
         self.scheduler = self._scheduler()
+        results = f.warp_tile_m * f.warp_tile_n // f.instruction.lanes
+        given = (self.results.epilogue, self.scheduler, self.results.window, results)
+        self.deferred = DeferredStore(self, f.defer_store, *given)
         a, b = (
             [copy for x in self.operands if x.source.is_a == is_a for copy in x.copies]
             for is_a in (True, False)
@@ -119,6 +123,8 @@ class ContractionProgram(TileProgram):
         # Leaving one step in flight keeps the tensor cores busy, at the price of holding a second slot.
         lags = known(f.is_wgmma & f.has_ring & (f.stages > 1) & ~converts) and not self.c.promotes
         with self.pipeline.consumers(self.scheduler) as feed:
+            if defers := known(f.defer_store):
+                self.deferred.declare()
             with feed.each_tile() as tile:
                 sums = [product.accumulator("acc") for product in self.products]
                 for scales, acc in zip(self.scales, sums, strict=True):
@@ -142,6 +148,8 @@ class ContractionProgram(TileProgram):
                     first.wait(lags * len(sums), *sums)
                     with k.when(step > 0 if lags else True):
                         feed.release(self.stream)
+                    if defers:
+                        self.deferred.store_earlier(sums[0], step, tile.steps)
                 feed.end_steps()
                 if lags:
                     first.wait(0, *sums)
@@ -242,6 +250,7 @@ class ContractionProgram(TileProgram):
         f, converts = self.f, any_of(*(x.converts | x.in_registers for x in self.operands))
         fragments = maximum(*(product.fragment_registers for product in self.products))
         scales = total(map(self._scale_count, self.scales))
+        in_steps = fragments + scales + self.deferred.registers
         # Whole 16-byte cp.async copies need the fewest addresses, and no registers for their data.
         copies = [x.copies[0] for x in self.operands]
         lean = all_of(
@@ -251,7 +260,7 @@ class ContractionProgram(TileProgram):
         narrow = f.vector_c * self.results.out.tensor.size < CHUNK_BYTES
         return (
             Part("accumulators", total(product.accumulator_registers for product in self.products)),
-            Part("fragments, partial sums or bias", maximum(fragments + scales, self.results.registers)),
+            Part("fragments, partial sums or bias", maximum(in_steps, self.results.registers)),
             Part("addresses and counters", select(converts, 0, addresses)),
             Part("addresses and values being expanded", select(converts, 80, 0)),
             Part("owners of rows", select((f.warp_tile_m > 64) & bool(self.c.groups), 8, 0)),

@@ -21,6 +21,7 @@ from tileproof.planner.tile.pointwise import Pointwise, widened
 from tileproof.planner.tile.program import GlobalTensor, TilePart
 from tileproof.planner.tile.schedulers import OutputTile
 from tileproof.planner.tile.views import View
+from tileproof.planner.tile.windows import Window
 
 if TYPE_CHECKING:
     from tileproof.planner.kernels.contraction.program import ContractionProgram
@@ -123,6 +124,9 @@ class Results(TilePart):
         if isinstance(scheduler := self.t.scheduler, GroupedRaster):
             scheduler.fetch_owners(None if self.t.f.by_fma else tile.row + acc.warp_corner[0])
 
+    def window(self, tile: OutputTile) -> Window:
+        return self.out.window(self.t.frame(tile))
+
     def store(self, sums: Sequence[Accumulator], tile: OutputTile) -> None:
         k, t, frame = self.k, self.t, self.t.frame(tile)
         if known(self.cluster_sum.when):
@@ -137,6 +141,9 @@ class Results(TilePart):
                 self.epilogue.store(acc, widened(acc), view.window(Frame(fixed, frame.axes, frame.corners)))
             return
         finish = self.pointwise.finish(k, sums[0], [acc.array for acc in sums], frame)
+        if known(t.f.defer_store):
+            t.deferred.keep(sums[0], finish, tile)
+            return
         if not isinstance(tile, GroupTile) or not isinstance(scheduler := t.scheduler, GroupedRaster):
             self.epilogue.store(sums[0], finish, self.out.window(frame))
             return

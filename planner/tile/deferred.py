@@ -1,0 +1,78 @@
+"""A tile's results wait in registers, packed, and are stored piece by piece while the next tile's steps run."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tileproof.constraints.expr import Expr, implies, maximum, select
+from tileproof.constraints.rule import Rule, limit
+from tileproof.planner.tile.cost import Work
+from tileproof.planner.tile.epilogue import Epilogue, each_run
+from tileproof.planner.tile.fragments import Accumulator, Finish, Packed, Piecewise, converted
+from tileproof.planner.tile.program import TilePart
+from tileproof.planner.tile.schedulers import OutputTile, Raster
+from tileproof.planner.tile.windows import Window
+
+_MOST_STEPS_APART = 3  # enough for TMA to read one piece before the next is staged
+
+
+@dataclass(eq=False)
+class DeferredStore(TilePart):
+    when: Expr
+    epilogue: Epilogue
+    raster: Raster
+    window: Callable[[OutputTile], Window]
+    results: Expr
+    """Of one tile, in each thread."""
+
+    @property
+    def registers(self) -> Expr:
+        return select(self.when, self.results // 2, 0)
+
+    def rules(self) -> Iterator[Rule]:
+        roles, epilogue = self.t.roles, self.epilogue
+        follows = self.raster.persistent & (roles.producer_warps > 0) & ~roles.own_tiles
+        sentence = "A store is deferred only in a persistent ring kernel whose consumers share every tile."
+        yield Rule(
+            "deferred_has_next_tile", "lowering", sentence, implies(self.when, follows), definition=True
+        )
+        packs = (epilogue.path == "tma") & (epilogue.size == 2)
+        sentence = "Deferred results are 16 bits wide, and leave by TMA."
+        yield Rule("deferred_by_tma", "lowering", sentence, implies(self.when, packs), definition=True)
+        sentence, turns = (
+            "A tile has a step for each deferred piece of the last one.",
+            epilogue.turns(self.results),
+        )
+        yield limit("deferred_steps", "lowering", sentence, turns, self.raster.k_steps, "steps").when(
+            self.when
+        )
+
+    def work(self) -> Work:
+        return Work(defers_stores=self.when)
+
+    def declare(self) -> None:
+        """Call it before the loop over tiles."""
+        self.held = Packed(self.k.registers("held", self.epilogue.out.dtype, int(self.results)))
+        self.held.array.fill(0)
+
+    def store_earlier(self, acc: Accumulator, step: Expr, steps: Expr) -> None:
+        """Call it in every step, once its products are issued."""
+        raster, turns = self.raster, int(self.epilogue.turns(self.results))
+        apart = min(max(steps.lo // turns, 1), _MOST_STEPS_APART)
+        with (
+            self.k.when((raster.round > 0) & (step < turns * apart)),
+            raster.tiles_of(maximum(raster.item - raster.resident, 0)) as tile,
+        ):
+            self.epilogue.store(
+                acc, self.held, self.window(tile), lambda turn: step == turn * apart + apart // 2
+            )
+
+    def keep(self, acc: Accumulator, finish: Finish | Piecewise, tile: OutputTile) -> None:
+        """Only the block's last tile is stored at once."""
+
+        def pack(i: Expr, values: Finish) -> None:
+            word = converted(self.k, self.held.array.dtype, values, i, 2).view("u32")[0]
+            self.held.array.view("u32")[i // 2] = word
+
+        each_run(self.k, acc, finish, 2, pack)
+        with self.k.when(~self.raster.has_next):
+            self.epilogue.store(acc, self.held, self.window(tile))
