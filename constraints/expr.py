@@ -54,7 +54,7 @@ class Expr:
     `factor` divides every value that the expression can take.
     """
 
-    __slots__ = ("__weakref__", "args", "factor", "hi", "lo", "op", "payload", "sort")
+    __slots__ = ("__weakref__", "args", "factor", "hi", "is_const", "lo", "op", "payload", "sort")
     op: Op
     args: tuple[Expr, ...]
     payload: Any
@@ -62,10 +62,7 @@ class Expr:
     lo: int
     hi: int
     factor: int
-
-    @property
-    def is_const(self) -> bool:
-        return self.op == "const"
+    is_const: bool
 
     @property
     def name(self) -> str:
@@ -218,7 +215,7 @@ def _node(
     if node is None:
         node = Expr()
         node.op, node.args, node.payload, node.sort = op, args, payload, sort
-        node.lo, node.hi, node.factor = lo, hi, factor
+        node.lo, node.hi, node.factor, node.is_const = lo, hi, factor, op == "const"
         node = _interned.first(key, node)
     return node
 
@@ -275,8 +272,8 @@ def table(key: Expr, results: Mapping[Any, Scalar]) -> Expr:
         return table(key.args[0], {inner: results[middle] for inner, middle in key.payload})
     if key.op != "var":
         raise TypeError(f"a table's key must be a variable, not {key}")
-    pairs = tuple((value, results[value]) for value in key.domain)
-    distinct: set[Any] = {result for _, result in pairs}
+    found: list[Any] = [results[value] for value in key.domain]
+    pairs, distinct = tuple(zip(key.domain, found, strict=True)), set(found)
     if isinstance(pairs[0][1], bool):
         return key.is_in(value for value, result in pairs if result) if len(distinct) > 1 else lift(*distinct)
     if len(distinct) == 1:
@@ -302,6 +299,7 @@ def element_name(name: str, indices: Iterable[object]) -> str:
     return f"{name}[{', '.join(map(str, indices))}]"
 
 
+@lru_cache(maxsize=1024)
 def possible_names(expr: Expr) -> tuple[str, ...]:
     """Every name that a name-valued expression can take."""
     if expr.op == "const":
@@ -324,11 +322,13 @@ def _of_sort(value: ExprLike, sort: Sort) -> Expr:
 
 
 def _int(value: ExprLike) -> Expr:
+    if type(value) is int:
+        return _number(value)
     return value if isinstance(value, Expr) and value.sort == "int" else _of_sort(value, "int")
 
 
 def _bool(value: ExprLike) -> Expr:
-    return _of_sort(value, "bool")
+    return value if isinstance(value, Expr) and value.sort == "bool" else _of_sort(value, "bool")
 
 
 def _add(a: Expr, b: Expr) -> Expr:
@@ -470,8 +470,10 @@ def _not(a: Expr) -> Expr:
 def _connect(op: Literal["and", "or"], terms: tuple[ExprLike, ...], neutral: Expr) -> Expr:
     kept: dict[Expr, None] = {}
     for term in map(_bool, terms):
-        if not term.is_const:
-            kept.update(dict.fromkeys(term.args if term.op == op else (term,)))
+        if term.op == op:
+            kept.update(dict.fromkeys(term.args))
+        elif not term.is_const:
+            kept[term] = None
         elif term is not neutral:
             return term
     return _node(op, tuple(kept), None, "bool") if len(kept) > 1 else next(iter(kept), neutral)
@@ -562,15 +564,21 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Each distinct subexpression once, arguments first."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+    path: list[Expr] = []
+    due = [iter(roots)]
+    while due:
+        for node in due[-1]:
+            if node not in seen:
+                seen.add(node)
+                if node.args:
+                    path.append(node)
+                    due.append(iter(node.args))
+                    break
+                yield node
+        else:
+            due.pop()
+            if path:
+                yield path.pop()
 
 
 def variables(*roots: Expr) -> dict[str, Expr]:

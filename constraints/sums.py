@@ -30,6 +30,19 @@ def cancelled(node: Expr) -> Expr:
     return merged + _sum(_terms(node - moved - choice * times))
 
 
+def monotone(quotient: Expr) -> Expr:
+    """The same number. If it is a `ceil_div`, it now names its divisor once, so that its bounds are exact."""
+    dividend, divisor = quotient.args
+    if dividend.op != "add" or divisor.is_const:
+        return quotient
+    first, second = dividend.args
+    if first is divisor and second.is_const:
+        return second // divisor + 1
+    if second is divisor - 1 and first.lo >= 0:
+        return maximum(first - 1, 0) // divisor + minimum(first, 1)
+    return quotient
+
+
 def collected(node: Expr) -> Expr:
     """The same number, with each of its terms once."""
     return _sum(_terms(node))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tileproof.constraints.cpsat import ordered
 from tileproof.constraints.cpsat.encoder import Encoder
-from tileproof.constraints.cpsat.program import LARGEST_OBJECTIVE, ZERO, Creeping, TooLarge
+from tileproof.constraints.cpsat.program import LARGEST_OBJECTIVE, ZERO, Creeping
 from tileproof.constraints.outcome import Budget, Outcome, Status
 from tileproof.constraints.problem import Narrowed
 from tileproof.constraints.sums import collected
@@ -43,7 +43,7 @@ def _in_64_bits(problem: Narrowed, order: Sequence[str], budget: Budget) -> Outc
         with suppress(Creeping):
             return _decide(problem, order, budget)
         return _decide(problem.ranked(order), (), budget)
-    except TooLarge:
+    except OverflowError:
         return Outcome("unknown")
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from tileproof.constraints.cpsat.program import ZERO, Linear, Program, truth
 from tileproof.constraints.expr import Expr, Scalar
 from tileproof.constraints.outcome import SolverError
-from tileproof.constraints.sums import cancelled, ceilings
+from tileproof.constraints.sums import cancelled, ceilings, monotone
 from tileproof.constraints.tabulate import Table, Tabulator
 
 _MOST_VALUES = 64
@@ -213,9 +213,7 @@ class Encoder:
             return Linear({}, second).plus(truth(self._either(by_result[first])), first - second)
         index = self.program.variable_over(by_result)
         for result, cells in by_result.items():
-            either = self._either(cells)
-            self.program.within({index: 1}, (result, result), [either])
-            self.program.compare(Linear({index: 1}, -result), "ne", [~either])
+            self.program.equal_where(index, result, self._either(cells))
         return Linear({index: 1})
 
     def _encode(self, node: Expr) -> Linear:
@@ -244,6 +242,8 @@ class Encoder:
             return self._select(node)
         if op == "xor":
             return self._xor(*args)
+        if op == "div" and (simpler := monotone(node)) is not node:
+            return self._number(simpler)
         if op == "div" and args[0].hi > _LARGE and args[0].op == "mul" and args[1].is_const:
             # Scaling by a fraction, with no intermediate larger than the result.
             (value, times), divisor = args[0].args, args[1]

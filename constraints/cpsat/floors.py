@@ -9,82 +9,141 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import reduce
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tileproof.constraints.cpsat.program import Linear, Program
 from tileproof.constraints.expr import Expr
 from tileproof.constraints.intervals import Intervals
+from tileproof.constraints.problem import variables_of
 
-_CELLS, _REFINED, _PARTS = 10_000, 700, 12
-_CELLS_OF_ALL_NODES = 16_000_000
-_CONSTRAINTS = 400
+Choices: TypeAlias = dict[Expr, Any]
+"""Some combinations of values: for each variable, an array of indices into its domain."""
+
+_CELLS, _DIVIDED, _PARTS = 20_000, 400, 5_000
+_MOST_CELLS_OF_ALL_NODES = 24_000_000
+_MOST_COMBINATIONS = 2**22
+_CONSTRAINTS, _CONSTRAINTS_IF_FAR, _FAR = 1000, 350, 1.12
+_SHORT_AXIS = 256
+_FEW_VARIABLES = 6
 
 
 class Floors:
-    """`least` has an axis for each of `variables`, and is infinite where the conditions cannot hold.
-
-    A coarse grid takes the first of the candidates. Its lowest cells are then divided along the next ones.
-    """
+    """A grid takes the first of the candidates. Its lowest cells are then divided along the next ones."""
 
     def __init__(
         self, objective: Expr, conditions: Sequence[Expr], candidates: Sequence[Expr], nodes: int
     ) -> None:
-        outer = _fitting(candidates, cells := min(_CELLS, _CELLS_OF_ALL_NODES // nodes))
-        inner = _fitting(candidates[len(outer) :], _PARTS * cells // _CELLS)
-        self.variables = outer + inner
-        # NumPy is quickest with the longest axes last.
-        shape, parts = ([len(var.domain) for var in each[::-1]] for each in (outer, inner))
-        places = dict(zip(outer[::-1], np.indices(shape, sparse=True), strict=True))
-        coarse = np.broadcast_to(_least(objective, conditions, places), shape)
-        least = np.broadcast_to(coarse.ravel(), [*parts, coarse.size]).copy()
-        if outer and inner:
-            lowest = np.argsort(coarse, axis=None, kind="stable")[:_REFINED]
-            *within, _ = np.indices([*parts, 1], sparse=True)
-            places = dict(zip(self.variables[::-1], [*within, *np.unravel_index(lowest, shape)], strict=True))
-            least[..., lowest] = np.maximum(least[..., lowest], _least(objective, conditions, places))
-        self.least = least.reshape(parts + shape).T
+        self._objective = objective
+        self._simple = [each for each in conditions if len(variables_of(each)) <= _FEW_VARIABLES]
+        share = min(_MOST_CELLS_OF_ALL_NODES / (nodes * _CELLS), 1)
+        sizes = np.cumprod([float(len(var.domain)) for var in candidates])
+        candidates = candidates[: np.count_nonzero(sizes <= _MOST_COMBINATIONS)]
 
-    def require(self, program: Program, goal: Linear, choices: Sequence[Sequence[int]]) -> None:
-        """`choices` has the literals of each variable's values. The lowest bounds get the most detail."""
-        levels = [self.least]
-        while levels[0].ndim:
-            levels.insert(0, levels[0].min(-1))
-        due: list[tuple[float, tuple[int, ...]]] = [(-math.inf, ())] if choices else []
+        axes = self._axes(candidates, _CELLS * share)
+        # NumPy is quickest with the longest axes last.
+        grid = {var: row.reshape(-1, *[1] * at) for at, axis in enumerate(axes) for var, row in axis.items()}
+        shape = tuple(map(_count, axes[::-1]))
+        floors = np.broadcast_to(self._least(grid, conditions), shape).ravel()
+        lowest = np.argsort(floors, kind="stable")[: np.count_nonzero(floors < math.inf)]
+        cells = {var: np.broadcast_to(row, shape).ravel()[lowest] for var, row in grid.items()}
+        self._cells, self._floors = cells, floors[lowest]
+
+        parts = {var: row[:_DIVIDED] for var, row in cells.items()}
+        for var in candidates[len(cells) :] if cells else ():
+            if _count(finer := self._divided(parts, var)) > _PARTS * share:
+                break
+            parts = finer
+        self.variables = list(parts)
+        if len(parts) > len(cells):
+            whole = {
+                var: cells[var][_DIVIDED:] if var in cells else np.full(len(self._floors[_DIVIDED:]), -1)
+                for var in parts
+            }
+            self._cells = {var: np.concatenate([parts[var], whole[var]]) for var in parts}
+            of_parts = np.broadcast_to(self._least(parts, ()), _count(parts))
+            self._floors = np.concatenate([of_parts, self._floors[_DIVIDED:]])
+
+    def _axes(self, candidates: Sequence[Expr], most: float) -> list[Choices]:
+        """A variable shares the axis before it if the conditions allow few of their combinations."""
+        axes: list[Choices] = []
+        for var in candidates:
+            more = [*axes, {var: np.arange(len(var.domain))}]
+            if axes:
+                joint, every = self._divided(axes[-1], var), _count(axes[-1]) * len(var.domain)
+                if _count(joint) < every or (len(axes) == 1 and every <= _SHORT_AXIS):
+                    more = [*axes[:-1], joint]
+            if math.prod(map(_count, more)) > most:
+                break
+            axes = more
+        return axes
+
+    def _divided(self, choices: Choices, var: Expr) -> Choices:
+        """With each value of `var` that the conditions on these variables alone allow."""
+        intervals = Intervals({**choices, var: np.arange(len(var.domain))[:, None]})
+        names = {var.name, *(each.name for each in choices)}
+        possible = np.ones((len(var.domain), _count(choices)), bool)
+        for condition in self._simple:
+            if var.name in (own := variables_of(condition)) and own.keys() <= names:
+                possible &= intervals.most(condition)
+        values, kept = np.nonzero(possible)
+        return {**{each: row[kept] for each, row in choices.items()}, var: values}
+
+    def _least(self, places: Mapping[Expr, Any], conditions: Sequence[Expr]) -> Any:
+        """Infinite where one of `conditions` cannot hold."""
+        intervals = Intervals(places)
+        for _ in range(2):
+            intervals.assume(self._simple)
+        least = intervals.least(self._objective)
+        possible = (where for where in map(intervals.most, conditions) if not where.all())
+        return np.where(reduce(np.logical_and, possible, np.True_), least, math.inf)
+
+    def require(self, program: Program, goal: Linear, literals: Sequence[Sequence[int]]) -> list[int]:
+        """`literals` has those of each variable's values. They are given back, lowest floor first.
+
+        The lowest floors get the most detail.
+        """
+        by_floor = np.argsort(self._floors, kind="stable")
+        rows, floors = [row[by_floor] for row in self._cells.values()], self._floors[by_floor]
+        due: list[tuple[float, tuple[int, ...], int, Any]] = []
+        if rows:
+            due.append((-math.inf, (), 0, np.arange(len(floors))))
         count = 0
         while due and count < _CONSTRAINTS:
-            above, chosen = heapq.heappop(due)
-            when = [literals[place] for literals, place in zip(choices, chosen, strict=False)]
-            for place, floor in enumerate(levels[len(chosen) + 1][chosen].tolist()):
+            above, when, chosen, among = heapq.heappop(due)
+            if depth := len(when):
+                if count > _CONSTRAINTS_IF_FAR and above > _FAR * floors[0]:
+                    break
+                among = among[rows[depth - 1][among] == chosen]
+            firsts = _firsts(rows[depth][among], len(literals[depth]))
+            if -1 in firsts:
+                continue
+            if absent := [~each for place, each in enumerate(literals[depth]) if place not in firsts]:
+                program.all_of(absent, list(when))
+            for place, first in firsts.items():
+                floor, below = float(floors[among[first]]), (*when, literals[depth][place])
                 if floor > above:
-                    program.at_least(goal, floor, [*when, choices[len(chosen)][place]])
+                    program.at_least(goal, floor, list(below))
                     count += 1
-                if floor < math.inf and len(chosen) + 1 < len(choices):
-                    heapq.heappush(due, (floor, (*chosen, place)))
-
-    def lowest_first(self, axis: int) -> list[int]:
-        others = tuple(other for other in range(self.least.ndim) if other != axis)
-        places: list[int] = np.argsort(self.least.min(others), kind="stable").tolist()
-        return places
-
-
-def _fitting(variables: Sequence[Expr], cells: int) -> list[Expr]:
-    taken = []
-    for var in variables:
-        if not (cells := cells // len(var.domain)):
-            break
-        taken.append(var)
-    return taken
+                if depth + 1 < len(rows):
+                    heapq.heappush(due, (floor, below, place, among))
+        return [
+            own[place]
+            for own, row in zip(literals, rows, strict=True)
+            for place in _firsts(row, len(own))
+            if place >= 0
+        ]
 
 
-def _least(objective: Expr, conditions: Sequence[Expr], places: Mapping[Expr, Any]) -> Any:
-    intervals = Intervals(places)
-    try:
-        least = intervals.least(objective)
-        for condition in conditions:
-            if not (possible := intervals.most(condition)).all():
-                least = np.where(possible, least, math.inf)
-    except OverflowError:
-        return np.float64(-math.inf)
-    return least
+def _firsts(places: Any, count: int) -> dict[int, int]:
+    """Where each of the places from -1 to `count` first stands, in that order."""
+    found = np.full(count + 1, len(places))
+    np.minimum.at(found, places + 1, np.arange(len(places)))
+    firsts = sorted((at, place) for place, at in enumerate(found.tolist(), -1) if at < len(places))
+    return {place: at for at, place in firsts}
+
+
+def _count(choices: Choices) -> int:
+    return len(next(iter(choices.values())))

@@ -24,12 +24,8 @@ def least(
     listed = encoder.listed(order)
     floors = Floors(objective, encoder.conditions, [var for var in listed if var.name in named], program.size)
     choices = [encoder.choices(var) for var in floors.variables]
-    floors.require(program, goal, choices)
-
+    first = [truth(~literal) for literal in floors.require(program, goal, choices)]
     leading = listed[: order.index(floors.variables[-1].name) + 1] if choices else []
-    first = encoder.in_order([var.name for var in leading if var.name not in named])
-    for axis, literals in enumerate(choices):
-        first += [truth(~literals[place]) for place in floors.lowest_first(axis)]
     rank, ranks = ZERO, 1
     for var in reversed(leading):
         rank, ranks = rank.plus(encoder.place(var), ranks), ranks * len(var.domain)

@@ -1,4 +1,7 @@
-"""A CP-SAT model, written straight into its protocol buffer, and the one way that it is run."""
+"""A CP-SAT model, and the one way that it is run.
+
+It is written as its protocol buffer's text, which takes half the time of a call for each field.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ _STATUS: Mapping[Any, Status] = {
 }
 
 
-class TooLarge(Exception):
+class TooLarge(OverflowError):
     """The problem's numbers may not fit in CP-SAT's integers."""
 
 
@@ -59,12 +62,17 @@ def truth(literal: int) -> Linear:
     return Linear({literal: 1}) if literal >= 0 else Linear({~literal: -1}, 1)
 
 
+def _text(terms: Mapping[int, int]) -> str:
+    return f"vars:{list(terms)} coeffs:{list(terms.values())}"
+
+
 class Program:
     """A literal is a Boolean variable's index, or `~index` for its negation."""
 
     def __init__(self) -> None:
         self._proto: Any = sat.CpModelProto()
-        self._add_variable, self._add_constraint = self._proto.variables.add, self._proto.constraints.add
+        self._unread: list[str] = []
+        self._write = self._unread.append
         self._bounds: list[tuple[int, int]] = []
         self._total = 0
         self.true = self.variable(1, 1)
@@ -80,7 +88,7 @@ class Program:
         self._total += size
         if size > _LARGEST or self._total > 2 * _LARGEST:
             raise TooLarge
-        self._add_variable().domain.extend(intervals)
+        self._write(f"variables{{domain:{list(intervals)}}}")
         self._bounds.append((lo, hi))
         return len(self._bounds) - 1
 
@@ -94,7 +102,10 @@ class Program:
         return self.variable(*intervals)
 
     def boolean(self) -> int:
-        return self.variable(0, 1)
+        self._write("variables{domain:[0,1]}")
+        self._bounds.append((0, 1))
+        self._total += 1
+        return len(self._bounds) - 1
 
     def bounds(self, linear: Linear) -> tuple[int, int]:
         lo = hi = linear.constant
@@ -109,55 +120,55 @@ class Program:
             raise TooLarge
         return lo, hi
 
-    def any_of(self, literals: Sequence[int]) -> None:
-        self._add_constraint().bool_or.literals.extend(literals)
+    def any_of(self, literals: list[int]) -> None:
+        self._write(f"constraints{{bool_or{{literals:{literals}}}}}")
 
-    def all_of(self, literals: Sequence[int], when: Sequence[int]) -> None:
-        constraint = self._add_constraint()
-        constraint.enforcement_literal.extend(when)
-        constraint.bool_and.literals.extend(literals)
+    def all_of(self, literals: list[int], when: list[int]) -> None:
+        self._write(f"constraints{{enforcement_literal:{when} bool_and{{literals:{literals}}}}}")
 
-    def exactly_one(self, literals: Sequence[int]) -> None:
-        self._add_constraint().exactly_one.literals.extend(literals)
+    def exactly_one(self, literals: list[int]) -> None:
+        self._write(f"constraints{{exactly_one{{literals:{literals}}}}}")
 
     def compare(self, linear: Linear, op: str, when: Sequence[int] = ()) -> None:
         """`linear <op> 0` wherever all of `when` hold."""
         lo, hi = self.bounds(linear)
-        spans = {"eq": [(0, 0)], "le": [(lo, 0)], "lt": [(lo, -1)], "ne": [(lo, -1), (1, hi)]}[op]
+        spans = [(lo, -1), (1, hi)] if op == "ne" else [(0 if op == "eq" else lo, -1 if op == "lt" else 0)]
         domain = [end - linear.constant for span in spans if span[0] <= span[1] for end in span]
         if not domain:
             self.any_of([~literal for literal in when])
             return
         self.within(linear.terms, domain, when)
 
-    def within(self, terms: Mapping[int, int], domain: Sequence[int], when: Sequence[int] = ()) -> None:
-        constraint = self._add_constraint()
-        if when:
-            constraint.enforcement_literal.extend(when)
-        body = constraint.linear
-        body.vars.extend(list(terms))
-        body.coeffs.extend(list(terms.values()))
-        body.domain.extend(domain)
+    def within(self, terms: Mapping[int, int], domain: list[int], when: Sequence[int] = ()) -> None:
+        self._write(
+            f"constraints{{enforcement_literal:{list(when)} linear{{{_text(terms)} domain:{domain}}}}}"
+        )
 
-    def define(self, kind: str, target: Linear, *arguments: Linear) -> None:
-        """`target` is the int_prod, int_div, int_mod or lin_max of the arguments."""
-        body = getattr(self._add_constraint(), kind)
-        self._write(body.target, target)
-        for argument in arguments:
-            self._write(body.exprs.add(), argument)
+    def equal_where(self, index: int, value: int, literal: int) -> None:
+        """A variable has this value exactly where `literal` holds."""
+        lo, hi = self._bounds[index]
+        others = [lo, value - 1] * (lo < value) + [value + 1, hi] * (value < hi)
+        self._write(
+            f"constraints{{enforcement_literal:{literal} linear{{vars:{index} coeffs:1 domain:[{value},{value}]}}}}"
+            f"constraints{{enforcement_literal:{~literal} linear{{vars:{index} coeffs:1 domain:{others}}}}}"
+        )
 
-    def _write(self, slot: Any, linear: Linear) -> None:
+    def define(self, kind: str, target: Linear, a: Linear, b: Linear) -> None:
+        """`target` is the int_prod, int_div, int_mod or lin_max of `a` and `b`."""
+        self._write(
+            f"constraints{{{kind}{{target{self._whole(target)} exprs{self._whole(a)} exprs{self._whole(b)}}}}}"
+        )
+
+    def _whole(self, linear: Linear) -> str:
         self.bounds(linear)
-        slot.vars.extend(list(linear.terms))
-        slot.coeffs.extend(list(linear.terms.values()))
-        slot.offset = linear.constant
+        return f"{{{_text(linear.terms)} offset:{linear.constant}}}"
 
-    def at_least(self, goal: Linear, floor: float, when: Sequence[int]) -> None:
+    def at_least(self, goal: Linear, floor: float, when: list[int]) -> None:
         lo, hi = self.bounds(goal)
         if floor > hi:
             self.any_of([~literal for literal in when])
         elif floor > lo:
-            self.within(goal.terms, (int(floor) - goal.constant, hi - goal.constant), when)
+            self.within(goal.terms, [int(floor) - goal.constant, hi - goal.constant], when)
 
     def keep(self, goal: Linear, solution: Sequence[int]) -> None:
         """Holds `goal` to its value in `solution`."""
@@ -179,15 +190,15 @@ class Program:
         if budget.exhausted:
             return "unknown", []
         self._proto.clear_objective()
+        self._proto.search_strategy.clear()
         if goal.terms:
             self.bounds(goal)
-            self._proto.objective.vars.extend(list(goal.terms))
-            self._proto.objective.coeffs.extend(list(goal.terms.values()))
-        self._proto.search_strategy.clear()
+            self._write(f"objective{{{_text(goal.terms)}}}")
         if first:
-            decisions = self._proto.search_strategy.add().exprs
-            for decision in first:
-                self._write(decisions.add(), decision)
+            self._write(f"search_strategy{{exprs:[{','.join(map(self._whole, first))}]}}")
+        if not self._proto.merge_text_format("".join(self._unread)):
+            raise SolverError("CP-SAT cannot read the model")
+        self._unread.clear()
         return self._watched(budget, in_order)
 
     def _watched(self, budget: Budget, in_order: bool) -> tuple[Status, list[int]]:

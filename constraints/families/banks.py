@@ -42,6 +42,7 @@ def conflict_ways(tile: Layout, pitch: int, bits: int, lanes: Layout, nbytes: in
     return busiest_bank([row * pitch + position * bits // 8 for row, position in places], nbytes, banks)[0]
 
 
+@lru_cache(maxsize=256)
 def ways_by_pitch(pitch: Expr, bits: int, lanes: Layout, nbytes: int, banks: int) -> Expr:
     """The same for plain rows, whose pitch the solver chooses. Accesses narrow to stay aligned."""
     line, plain = banks * BANK_BYTES, Layout((Digit(_WIDE, row=1),), (Digit(_WIDE, col=1),))
