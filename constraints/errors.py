@@ -3,9 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+_LONGEST_MESSAGE = 2000
+
 
 class InputError(ValueError):
     """The input is malformed or past a stated limit. The message names the cause."""
+
+    def __str__(self) -> str:
+        """A message that quotes a huge value loses its middle."""
+        text, half = super().__str__(), _LONGEST_MESSAGE // 2
+        return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} ... {text[-half:]}"
 
 
 class CompileError(RuntimeError):
