@@ -166,9 +166,10 @@ class Config:
         return found
 
     def remarks(self, layers: Layers) -> list[str]:
+        slides = self.window or self.values.keys() & {"local_attention", "window_size", "attention_window"}
         has_windows = any(heads.window for heads in layers.attention)
         remarks = {
-            "sliding windows are planned as full attention": self.window and not has_windows,
+            "sliding windows are planned as full attention": slides and not has_windows,
             "chunked attention is planned as full attention": "attention_chunk_size" in self.values,
             "sparse attention is planned as full attention": "index_topk" in self.values,
             "only the language model is planned": self.values.keys() & {"vision_config", "audio_config"},

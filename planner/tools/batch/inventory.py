@@ -53,6 +53,8 @@ def inventory(document: dict[str, Any]) -> dict[str, Any]:
     ]
     names = ("hidden_size", "num_attention_heads", "num_hidden_layers")
     settings = {name: value for name in names if isinstance(value := _setting(config, name), int)}
+    if kinds := _setting(config, "layer_types"):
+        settings["windowed_layers"] = list(kinds).count("sliding_attention")
     return {
         "version": transformers.__version__,
         "settings": {**settings, "is_decoder": is_decoder},

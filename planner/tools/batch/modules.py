@@ -68,6 +68,11 @@ def read_modules(built: Mapping[str, Any], ways: int, chosen: int) -> Layers:
     for module in modules:
         children.setdefault(module["path"].rpartition(".")[0], []).append(module)
     shapes = {module["path"]: heads for module in modules if (heads := _heads(module, children, settings))}
+    windowed = sum(bool(heads.window) for heads in shapes.values())
+    if windowed != settings.get(
+        "windowed_layers", windowed
+    ):  # some modules state a window that they do not use
+        shapes = {path: heads._replace(window=0) for path, heads in shapes.items()}
     attention = Counter(
         item._replace(
             heads=split(item.heads, "attention heads", ways), kv_heads=split_kv_heads(item.kv_heads, ways)

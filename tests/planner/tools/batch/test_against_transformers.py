@@ -81,6 +81,14 @@ def test_no_large_weight_of_another_family_is_lost(family):
     assert planned == pytest.approx(parameters, rel=1e-3)
 
 
+def test_a_window_that_a_module_states_counts_only_where_it_is_used():
+    windows = {
+        family: {heads.window for heads in built(saved(family)).attention}
+        for family in ("cohere2", "exaone4")
+    }
+    assert windows["cohere2"] == {0, 4096} and 0 in windows["exaone4"]
+
+
 def test_an_infinity_is_read_as_transformers_saves_it():
     config = saved("mamba2")
     assert "__float__" in json.dumps(config) and built(config).weights
