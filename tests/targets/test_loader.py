@@ -64,7 +64,7 @@ def test_an_architecture_has_the_limits_of_each_of_its_gpus():
     ("given", "words"),
     [
         ("h1000", "did you mean 'h100'"),
-        ("H800 NVL", "choose from"),
+        ("H800 NVL", "did you mean 'h800'"),
         ("NVIDIA L40Z", "did you mean 'l40"),
         ("NVIDIA H100 96GB", "limits of sm_90"),
         ("Jetson AGX Orin 32GB", "limits of sm_87"),

@@ -124,8 +124,9 @@ class MatmulMemory:
         # With a constant K of one step there is no loop to pipeline.
         has_ring = launch.pipelines(tile, row_bytes, aligned) & (op.size("k") > self.tile_k) & self.is_whole
         has_ring &= ~by_hand & (name == "a" or self.style.quantisation != "w4")
-        # A lone warp may already hold what it multiplies, if that is f32 or meets narrower weights.
-        held = (launch.warps == 1) & (itemsize(op.dtype) == 4 or self._widens_weights)
+        # A lone warp may already hold what it multiplies, if that is f32 or anything is widened first.
+        widens = launch.widens(op.dtype, self.reads_shared) | self._widens_weights
+        held = (launch.warps == 1) & (widens | (itemsize(op.dtype) == 4))
         # A load of short K-major rows may give each warp the eight that mma.sync wants from it.
         short = (row_bytes <= 64) & (contiguous == "k") & ~self.reads_shared
         held |= short & ((launch.warps == 1) | (name == "b"))
@@ -157,9 +158,14 @@ class MatmulMemory:
     def _least(self, a: _Operand, b: _Operand) -> tuple[Part, ...]:
         take_turns = (self._one_at_a_time | self._widens_weights) & ~a.has_ring & ~b.has_ring
         a_is_larger = a.tile.bytes * a.sure_copies >= b.tile.bytes * b.sure_copies
+        # tcgen05 may wait for each product if only one operand has a ring, which then needs a buffer fewer.
+        waits = self.launch.in_tensor_memory(self.surely_reads_shared) & ~(a.has_ring & b.has_ring)
+        copies_a, copies_b = (
+            select(waits & each.has_ring, self.launch.ring(False), each.sure_copies) for each in (a, b)
+        )
         return (
-            a.tile.part(select(take_turns & ~a_is_larger, 0, a.sure_copies)),
-            b.tile.part(select(take_turns & a_is_larger, 0, b.sure_copies)),
+            a.tile.part(select(take_turns & ~a_is_larger, 0, copies_a)),
+            b.tile.part(select(take_turns & a_is_larger, 0, copies_b)),
             Part("widened operands", select(b.has_ring & self.surely_reads_shared, self._widened_weights, 0)),
             Part("padding", a.padding[0] + b.padding[0]),
         )

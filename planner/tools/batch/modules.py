@@ -156,10 +156,11 @@ def _heads(module: Module, children: Mapping[str, list[Module]], settings: Mappi
         kv_heads = heads // sizes["num_key_value_groups"]
     else:
         kv_heads = own["k_proj"][0] // dim if own.get("k_proj") else (fused // dim - heads) // 2
-    latent = (sizes["kv_lora_rank"], sizes.get("qk_rope_head_dim", 0)) if "kv_lora_rank" in sizes else (0, 0)
+    rank = sizes.get("kv_lora_rank", 0)
+    rope_dim = sizes.get("qk_rope_head_dim", 0) if rank else 0
     causal = bool(sizes.get("is_causal", settings["is_decoder"]))
     kv_heads, window = kv_heads if kv_heads > 0 else heads, max(sizes.get("sliding_window", 0), 0)
-    return Heads(heads, kv_heads, dim, dim_v, causal, 1, *latent, window)
+    return Heads(heads, kv_heads, dim, dim_v, causal, 1, rank, rope_dim, window)
 
 
 def _name(path: str) -> str:

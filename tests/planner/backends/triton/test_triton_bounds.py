@@ -96,11 +96,18 @@ def test_scales_that_pass_through_lds_are_counted(tmp_path, kind, scales, sizes)
     assert linted.least_shared_bytes <= compiled <= linted.most_shared_bytes
 
 
-def test_an_operand_that_stays_in_registers_is_not_counted():
-    op, target = tp.Matmul(m=4096, n=4096, k=4096, dtype="i8", b_layout="nk"), tp.get_target("sm_89")
-    schedule = {"tile_m": 16, "tile_n": 64, "tile_k": 32, "warps": 8, "stages": 1}
-    compiled = oracle.shared_bytes(oracle.expert_request("int8_w8a8", "channel", False, target, schedule))
-    assert compiled < (16 + 64) * 32
+@pytest.mark.parametrize(
+    ("arch", "dtype", "kind", "sizes"),
+    [
+        ("sm_89", "i8", ("int8_w8a8", "channel"), (16, 64, 32, 8, 1)),  # B stays in registers
+        ("sm_90", "e4m3", ("fp8_w8a8", "block"), (32, 128, 256, 1, 1)),  # a lone warp holds both
+        ("sm_100", "e4m3", ("fp8_w8a8", "block"), (64, 16, 32, 8, 5)),  # only A has a ring
+    ],
+)
+def test_a_buffer_that_triton_does_without_is_not_counted(arch, dtype, kind, sizes):
+    op, target = tp.Matmul(m=4096, n=4096, k=4096, dtype=dtype, b_layout="nk"), tp.get_target(arch)
+    schedule = dict(zip(USUAL, sizes, strict=True))
+    compiled = oracle.shared_bytes(oracle.expert_request(*kind, False, target, schedule))
     assert tp.check(op, target, schedule, lowering="triton", where=[f"least_shared_bytes <= {compiled}"])
 
 
