@@ -16,7 +16,7 @@ _MAIN = (
     "tile_m", "tile_n", "tile_k", "tile_q", "tile_kv", "stages", "warps",
     "instruction", "qk_instruction", "pv_instruction",
 )  # fmt: skip
-_MAIN_ABOVE_ONE = ("cluster_m", "cluster_n", "split_k", "tile_heads", "split_kv")
+_MAIN_ABOVE_ONE = ("cluster_m", "cluster_n", "cluster_k", "split_k", "tile_heads", "split_kv")
 _CONFIRMED = {
     "evaluated": "figures evaluated from the schedule; not compiled or run",
     "solved": "solved, and Z3 agrees that every rule holds; not compiled or run",
