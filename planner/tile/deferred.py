@@ -13,6 +13,7 @@ from tileproof.planner.tile.schedulers import OutputTile, Raster
 from tileproof.planner.tile.windows import Window
 
 _MOST_STEPS_APART = 3  # enough for TMA to read one piece before the next is staged
+_MOST_INSTRUCTIONS = 6  # that finish a result: a bias, scales and relu, but no exponential
 
 
 @dataclass(eq=False)
@@ -45,6 +46,11 @@ class DeferredStore(TilePart):
         yield limit("deferred_steps", "lowering", sentence, turns, self.raster.k_steps, "steps").when(
             self.when
         )
+        # Stores that are not deferred already overlap a long activation, and on an H100 do better.
+        large = epilogue.tile[0] * epilogue.tile[1] >= 128 * 128
+        pays = (roles.consumer_warps >= 8) & large & (epilogue.instructions_each <= _MOST_INSTRUCTIONS)
+        sentence = "A store is deferred only for large tiles on eight warps or more, with no long activation."
+        yield Rule("useful_defer_store", "preference", sentence, implies(self.when, pays), definition=True)
 
     def work(self) -> Work:
         return Work(defers_stores=self.when)

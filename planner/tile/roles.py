@@ -48,7 +48,7 @@ class Roles:
     @property
     def tile_warps(self) -> Expr:
         """The consumers that share a work tile."""
-        return select(self.own_tiles, WARPGROUP // WARP, self.consumer_warps)
+        return select(self.own_tiles, minimum(self.consumer_warps, WARPGROUP // WARP), self.consumer_warps)
 
     @property
     def consumer_budget(self) -> Expr:

@@ -163,6 +163,7 @@ def binding():
     deferred = RING.but(defer_store=1, grid_order="persistent", store="tma")
     yield Witness("deferred_has_next_tile", deferred.but(grid_order="flat"))
     yield Witness("deferred_by_tma", deferred.but(store="staged"))
+    yield Witness("useful_defer_store", deferred)
     short = deferred.of(m=256, n=128, k=32).but(tile(64, 128), registers=255).on(changed("h100", sm_count=1))
     yield Witness("deferred_steps", short, simulator, "unwritten")
     yield Witness("thread_tiles_cover", FMA.but(tile(18, 32, 2)), simulator, WRONG)

@@ -30,6 +30,7 @@ def _attention(seq):
 _PLAIN = {"swizzle": 128, "repack_a": 0, "repack_b": 0, "vector_a": 8, "vector_b": 8, "group_m": 16}
 _PLAIN |= {"prefetch": "none"}
 _RING = {**_PLAIN, "load_a": "tma", "load_b": "tma", "grid_order": "persistent", "cluster_n": 1}
+_RING |= {"ping_pong": 0, "defer_store": 0}
 _LOOP = {**_PLAIN, "producer_warps": 0, "load_a": "async", "load_b": "async"}
 _WGMMA, _MMA = {"instruction": "wgmma_64x128x16"}, {"instruction": "mma_16x8x16"}
 _FLASH = {"tile_q": 128, "tile_kv": 64, "stages": 2, "q_operand": "shared", "p_operand": "registers"}

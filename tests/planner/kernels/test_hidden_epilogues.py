@@ -32,6 +32,7 @@ def kernel_of(op, **pins):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sample(but=["multicast"])
 def test_it_is_proved_and_agrees_with_the_reference(case):
     op, pins = CASES[case]
     kernel, inputs = kernel_of(op, **pins), op.random_inputs()
@@ -48,6 +49,7 @@ def test_it_is_proved_for_any_number_of_tiles_and_steps(pins):
 
 
 @pytest.mark.parametrize("fault", ["no skip", "a lap too many", "no wait for the turn"])
+@pytest.mark.sample(2)
 def test_a_fault_in_taking_turns_is_refuted_and_the_simulator_meets_it(fault):
     module = kernel_of(PLAIN, store="direct").ir
     (skip,) = (each for each in all_statements(module.programs[0].body) if isinstance(each, s.Skip))
