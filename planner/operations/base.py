@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, cast
 
 import numpy as np
 
 from tileproof.constraints.errors import InputError
 from tileproof.constraints.evaluate import evaluate, substitute
-from tileproof.constraints.expr import Expr, integer, lift, total, variables
+from tileproof.constraints.expr import Expr, integer, lift, variables
 from tileproof.planner.operations.float64 import NUMPY, Array, Float64, Piece, as_groups, pick
 from tileproof.planner.operations.inputs import Distribution, random_array
 from tileproof.planner.operations.values import Range, Record
 from tileproof.targets.dtypes import numpy_dtype
+
+N = TypeVar("N", int, Expr)
+
+
+def last_offset(shape: Sequence[N], strides: Sequence[N]) -> N:
+    """How many elements an array's last one lies past its first."""
+    return cast(N, sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +46,7 @@ class TensorSpec:
 
     @property
     def last_offset(self) -> Expr:
-        return total((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return lift(last_offset(self.shape, self.strides))
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(int(evaluate(extent, sizes)) for extent in self.shape)

@@ -25,14 +25,20 @@ from tileproof.planner.operations.formulas.notation import (
     reads,
 )
 from tileproof.planner.operations.formulas.operation import FormulaOperation
-from tileproof.planner.operations.values import MAX_ELEMENTS, MAX_SIZE, Range, read_size, read_whole_number
+from tileproof.planner.operations.values import (
+    MAX_ELEMENTS,
+    MAX_SIZE,
+    Range,
+    read_ends,
+    read_size,
+    read_whole_number,
+)
 from tileproof.targets.dtypes import canonical_dtype
 
 INPUT_TYPES = ("f32", "tf32", "f16", "bf16", *FP8, "e2m1", "e8m0", "i32", "i8", "u8", "i4", "u4")
 OUTPUT_TYPES = ("f32", "f16", "bf16", *FP8, "i32")
 _ARGUMENTS = ("formula", "sizes", "dtype", "out_dtype", "dtypes", "shapes", "strides", "fast_accumulation")
 _MAX_ENTRIES = 64
-_RANGE = r"\s*(\d{1,20})\s*\.\.\s*(\d{1,20})(?:\s*/\s*(\d{1,20}))?\s*"
 
 
 class Compute(FormulaOperation):
@@ -234,8 +240,8 @@ def _type(what: str, given: object, allowed: Sequence[str] = INPUT_TYPES) -> str
 def _size(name: str, given: Any) -> int | Range | str:
     if not isinstance(given, str):
         return read_size(name, given)
-    if ends := re.fullmatch(_RANGE, given):
-        return Range(*map(int, ends.groups("1")))
+    if ends := read_ends(given):
+        return Range(*ends)
     return read_size(name, int(given)) if re.fullmatch(r"\s*\d{1,20}\s*", given) else given.strip()
 
 

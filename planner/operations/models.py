@@ -15,7 +15,7 @@ from tileproof.constraints.expr import Scalar
 from tileproof.constraints.formula import Formula
 from tileproof.planner.operations.base import Operation, Tiled
 from tileproof.planner.operations.float64 import Array, Float64, Piece
-from tileproof.planner.operations.values import Range, Record, read_size
+from tileproof.planner.operations.values import Range, Record, read_ends, read_size
 
 Term: TypeAlias = int | str | Formula
 """A number, or an expression in the syntax of `where=`."""
@@ -24,7 +24,6 @@ Terms: TypeAlias = Term | Sequence[Term]
 MAX_ENTRIES = 256
 MAX_VALUES, MAX_LISTED = 2**16, 1024
 _WORDS = ("and", "or", "not", "in", "if", "else", "true", "false")
-_RANGE = r"\s*(-?\d{1,18})\s*\.\.\s*(\d{1,18})\s*(?:/\s*([1-9]\d{0,17})\s*)?"
 
 # A saved plan can only name its model's functions. Opening one imports nothing: it finds them here, if this
 # program has made the same model.
@@ -71,8 +70,8 @@ def _conditions(what: str, given: Any) -> dict[str, int | str]:
 
 
 def _values(name: str, given: Any) -> Sequence[Scalar]:
-    if isinstance(given, str) and (ends := re.fullmatch(_RANGE, given)):
-        lo, hi, step = map(int, ends.groups("1"))
+    if ends := read_ends(given):
+        lo, hi, step = ends
         given = range(-(-lo // step) * step, hi + 1, step)
     elif isinstance(given, Range):
         given = _values(name, str(given))
@@ -159,9 +158,7 @@ def _buffer(name: str, given: Any) -> Buffer:
 
 
 def _size(name: str, given: Any) -> int | Range:
-    if isinstance(given, str) and (ends := re.fullmatch(_RANGE, given)):
-        return Range(*map(int, ends.groups("1")))
-    return read_size(name, given)
+    return Range(*ends) if (ends := read_ends(given)) else read_size(name, given)
 
 
 def _extended(given: Any) -> Operation | None:

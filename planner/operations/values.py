@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo
@@ -13,6 +14,7 @@ from tileproof.targets.dtypes import canonical_dtype
 MAX_SIZE = 2**31 - 1
 MAX_ELEMENTS = 2**40
 MAX_MULTIPLY_ADDS = 2**52
+_RANGE = r"\s*(-?\d{1,18})\s*\.\.\s*(\d{1,18})\s*(?:/\s*(\d{1,18})\s*)?"
 
 
 class Record(BaseModel):
@@ -70,6 +72,14 @@ class Range(Record):
 
     def __str__(self) -> str:
         return f"{self.lo}..{self.hi}" + (f"/{self.multiple_of}" if self.multiple_of > 1 else "")
+
+
+def read_ends(text: object) -> tuple[int, int, int] | None:
+    """The ends and the step of a range that is written as "128..4096" or "128..4096/128"."""
+    if not isinstance(text, str) or not (found := re.fullmatch(_RANGE, text)):
+        return None
+    lo, hi, step = map(int, found.groups("1"))
+    return lo, hi, read_whole_number("multiple_of", step)
 
 
 def read_size(name: str | None, value: Any) -> int | Range:

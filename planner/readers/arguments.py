@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tileproof.constraints.errors import InputError
-from tileproof.constraints.expr import Expr, all_of, integer, lift, maximum, select, total
+from tileproof.constraints.expr import Expr, all_of, integer, lift, maximum, select
 from tileproof.constraints.parse import parse
 from tileproof.planner.operations import Range
+from tileproof.planner.operations.base import last_offset
 from tileproof.targets import dtypes
 
 # Types that other people's kernels take and ours do not: name, bytes, other spellings.
@@ -97,7 +98,7 @@ class Memory:
         """The elements from the first to the last, with any gaps between them."""
         if self.is_dense:
             return math.prod(self.shape, start=lift(1))
-        last = total((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        last = last_offset(self.shape, self.strides)
         return select(all_of(*(extent >= 1 for extent in self.shape)), maximum(last, 0) + 1, 0)
 
 

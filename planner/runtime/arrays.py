@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tileproof.constraints.errors import InputError
+from tileproof.planner.operations.base import last_offset
 from tileproof.planner.runtime import driver
 from tileproof.targets.dtypes import itemsize, numpy_dtype
 
@@ -191,9 +192,8 @@ class CuPy(Library):
 
     def empty(self, like: Any, shape: Sequence[int], strides: Sequence[int], dtype: str) -> Any:
         cupy, size = sys.modules["cupy"], itemsize(dtype)
-        last = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
         with like.device:
-            memory = cupy.cuda.alloc((last + 1) * size)
+            memory = cupy.cuda.alloc((last_offset(shape, strides) + 1) * size)
             return cupy.ndarray(shape, numpy_dtype(dtype), memory, tuple(stride * size for stride in strides))
 
     def scratch(self, like: Any, nbytes: int, stream: int) -> Any:

@@ -21,6 +21,7 @@ from tileproof.planner.ir.builder import Builder, tensor
 from tileproof.planner.ir.memory import Tensor
 from tileproof.planner.ir.program import WARP, Module, Program
 from tileproof.planner.operations import Operation
+from tileproof.planner.operations.base import last_offset
 from tileproof.planner.tile.cost import Work, predict
 from tileproof.planner.tile.fields import Fields, known, needs_feature
 from tileproof.planner.tile.roles import Roles
@@ -92,9 +93,7 @@ class GlobalTensor(TilePart):
 
     @property
     def last_offset(self) -> Expr:
-        last = math.prod(self.shape, start=lift(1)) - 1
-        if self.steps:
-            last = total((extent - 1) * step for extent, step in zip(self.shape, self.steps, strict=True))
+        last = last_offset(self.shape, self.steps) if self.steps else math.prod(self.shape, start=lift(1)) - 1
         return select(self.when, last, 0)
 
     def work(self) -> Work:

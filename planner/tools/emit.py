@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tileproof.constraints.ctext import ATOM, FUNCTIONS, Code, CText
 from tileproof.constraints.errors import InputError
-from tileproof.constraints.expr import Expr, ceil_div, lift, total
+from tileproof.constraints.expr import Expr, ceil_div, lift
 from tileproof.planner.backends import lower
 from tileproof.planner.backends.base import Kernel
 from tileproof.planner.backends.cuda.kernel import CudaKernel
@@ -20,6 +20,7 @@ from tileproof.planner.ir.printer import Entry, print_module
 from tileproof.planner.ir.printer.lines import indent, wrapped
 from tileproof.planner.ir.printer.names import RESERVED, Names, comment
 from tileproof.planner.ir.signature import Signature, describe_range
+from tileproof.planner.operations.base import last_offset
 from tileproof.planner.runtime.launch import PORTABLE_CLUSTER, WORKSPACE_ALIGN, map_layout
 from tileproof.targets.dtypes import itemsize
 from tileproof.targets.target import Target
@@ -119,8 +120,7 @@ def _checked(call: str) -> Iterator[str]:
 
 
 def _nbytes(tensor: Tensor) -> Expr:
-    last = total((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.strides, strict=True))
-    return (last + 1) * itemsize(tensor.dtype)
+    return lift(last_offset(tensor.shape, tensor.strides) + 1) * itemsize(tensor.dtype)
 
 
 class _Launcher:
