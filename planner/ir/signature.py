@@ -19,15 +19,11 @@ from tileproof.constraints.evaluate import evaluate
 from tileproof.constraints.expr import Expr, variables
 from tileproof.planner.ir.memory import Tensor
 from tileproof.planner.ir.program import Module
-from tileproof.planner.operations.base import TensorSpec, size_behind, sizes_behind
+from tileproof.planner.operations.base import TensorSpec, last_offset, size_behind, sizes_behind
 from tileproof.targets.dtypes import canonical_dtype, itemsize, numpy_dtype
 
 # Types that hold the same bytes as the one that a kernel names.
 _SAME_BYTES = {"tf32": ("f32",), "e8m0": ("u8",), "u8": ("e4m3", "e8m0", "float4_e2m1fn_x2")}
-
-
-def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    return 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +38,7 @@ class Placement:
     @cached_property
     def nbytes(self) -> int:
         """From the first element to the last: no padding is needed after the last row."""
-        return _span(self.shape, self.strides) * itemsize(self.tensor.dtype)
+        return (last_offset(self.shape, self.strides) + 1) * itemsize(self.tensor.dtype)
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
@@ -161,7 +157,8 @@ class Signature:
         placed = {}
         for item in self.tensors:
             shape, strides = map(at_sizes, item.given)
-            if item.view_of and _span(at_sizes(item.shape), at_sizes(item.strides)) > _span(shape, strides):
+            seen = map(at_sizes, (item.shape, item.strides))
+            if item.view_of and last_offset(*seen) > last_offset(shape, strides):
                 raise InputError(f"the kernel's view of {item.name} passes the end of the array")
             placed[item.name] = Placement(item, shape, strides, item.name in self._written)
         return placed

@@ -13,6 +13,7 @@ from typing import Any
 from tileproof.constraints.errors import CompileError, InputError
 from tileproof.planner.backends.base import Compiled
 from tileproof.planner.backends.triton.dialect import capability
+from tileproof.planner.operations.base import last_offset
 from tileproof.planner.runtime.compiler import CompilerMissing
 from tileproof.targets.target import Target
 
@@ -48,7 +49,7 @@ class StandIn:
         return self.strides
 
     def ptr_range(self) -> int:
-        last = sum((extent - 1) * step for extent, step in zip(self.shape, self.strides, strict=True))
+        last = last_offset(self.shape, self.strides)
         return int((last + 1) * self.dtype.primitive_bitwidth // 8)
 
 

@@ -18,7 +18,7 @@ from tileproof.planner.backends.triton.dialect import type_name
 from tileproof.planner.backends.triton.releases import installed_version
 from tileproof.planner.backends.triton.source import kernel_source, load_module
 from tileproof.planner.operations import Operation, TensorSpec
-from tileproof.planner.operations.base import size_behind
+from tileproof.planner.operations.base import last_offset, size_behind
 from tileproof.planner.operations.restated import Restated, restate
 from tileproof.targets.target import Target
 
@@ -158,7 +158,7 @@ def _check_strides(name: str, tensor: Any, wanted: TensorSpec, value: Evaluator)
 
 def _overlap(first: Any, second: Any) -> bool:
     def end(tensor: Any) -> int:
-        last = sum((extent - 1) * step for extent, step in zip(tensor.shape, tensor.stride(), strict=True))
+        last = last_offset(tensor.shape, tensor.stride())
         return int(tensor.data_ptr() + (last + 1) * tensor.element_size())
 
     return hasattr(second, "data_ptr") and first.data_ptr() < end(second) and second.data_ptr() < end(first)
