@@ -9,10 +9,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 from tileproof.constraints.outcome import Budget
 
-_budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
+_LEAST_CHARGE = 500  # microseconds; the budget reads the clocks, which takes longer than the smallest steps
+
+
+@dataclass(slots=True)
+class _Meter:
+    budget: Budget
+    owed: float = _LEAST_CHARGE  # so that the first step finds a budget that is already spent
+
+
+_meter: ContextVar[_Meter | None] = ContextVar("meter", default=None)
 
 
 class Spent(Exception):
@@ -21,15 +31,19 @@ class Spent(Exception):
 
 @contextmanager
 def metered(budget: Budget) -> Iterator[None]:
-    token = _budget.set(budget)
+    token = _meter.set(_Meter(budget))
     try:
         yield
     finally:
-        _budget.reset(token)
+        _meter.reset(token)
 
 
 def spend(microseconds: float) -> None:
-    if (budget := _budget.get()) is not None:
-        budget.spend(microseconds * 1e-6)
-        if budget.exhausted:
-            raise Spent
+    if (meter := _meter.get()) is not None:
+        meter.owed += microseconds
+        if meter.owed >= _LEAST_CHARGE:
+            meter.budget.spend(meter.owed * 1e-6)
+            if meter.budget.exhausted:
+                meter.owed = _LEAST_CHARGE
+                raise Spent
+            meter.owed = 0

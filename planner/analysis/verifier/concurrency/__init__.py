@@ -56,7 +56,7 @@ def check_concurrency(context: Context) -> None:
             )
             continue
         _pursue(runs, suspicions)
-        runs.sample()
+        runs.sample((0, 37))  # long runs can wait, since a finer attempt may clear the suspicions
         if runs.refuted or not faults:
             break
     _pursue(runs, postponed)

@@ -28,6 +28,7 @@ _BASE = 1 << 50
 _PATIENCE = 12
 _LONGEST_PERIOD = 64
 _MOST_LISTED = 4096
+_TOO_MANY = "a shared address or a barrier's operand depends on blocks, sizes or trips in too many ways"
 
 
 @dataclass(frozen=True, eq=False)
@@ -265,6 +266,8 @@ class AllPaths(Paths):
             )
             if len(listed := np.unique(values[possible])) <= MOST_VALUES:
                 return tuple(map(int, listed))
+            if every.keys().isdisjoint(variables(*map(self._relax, self.script.facts))):
+                raise Undecided(_TOO_MANY)  # Z3 knows nothing that would rule some out
         found: list[int] = []
         opaque = (var.domain for name, var in variables(instance).items() if name.startswith("#"))
         hopeless = self.coarse and min(cases(opaque), instance.hi - instance.lo) > MOST_VALUES * (
@@ -282,9 +285,7 @@ class AllPaths(Paths):
                 return tuple(sorted(found))
             term = self._session.solver.model().eval(self._session.translate(instance), model_completion=True)
             found.append(int(bool(term)) if instance.sort == "bool" else term.as_long())
-        raise Undecided(
-            "a shared address or a barrier's operand depends on blocks, sizes or trips in too many ways"
-        )
+        raise Undecided(_TOO_MANY)
 
 
 def _is_not_a_sum(node: Expr) -> bool:

@@ -89,9 +89,9 @@ class Runs:
                     values | {CLUSTER: values.get("block_x", 0) // launch.program.cluster}, _SAMPLE_STEPS
                 )
 
-    def sample(self) -> None:
-        """The first and last cluster, at the least, some middling and the greatest sizes."""
-        for place, last in product((0, 37, 127, 1000, -1), (False, True)):
+    def sample(self, places: Sequence[int] = (0, 37, 127, 1000, -1)) -> None:
+        """The first and last cluster, with each size at these places among its values."""
+        for place, last in product(places, (False, True)):
             if not self.refuted:
                 sizes = {
                     size.name: (size.domain[place:] or size.domain[-1:])[0]
