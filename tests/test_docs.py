@@ -7,6 +7,7 @@ unless they end in `# exits N`. A block marked `gpu` needs one, and a block mark
 import inspect
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from command_line import tileproof
 
 import tileproof as tp
 from tileproof.planner.tools.cli.commands import COMMANDS
@@ -76,14 +78,26 @@ def test_python_examples_run(page, chosen, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The working folder. What a command imports from it is forgotten afterwards."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield tmp_path
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
+
+
 @pytest.mark.parametrize(("page", "chosen"), list(pages_with("sh", "bash")))
-def test_commands_run(page, chosen, tmp_path):
-    prepare(page, tmp_path)
+def test_commands_run(page, chosen, folder):
+    prepare(page, folder)
     text = "".join(block.text for block in chosen).replace("\\\n", " ")
     for line in re.findall(r"(?m)^(?:\$ )?(?:\.venv/bin/)?(tileproof\b.*)", text):
         expected = re.search(r"# exits (\d)", line)
-        done = run(["bash", "-o", "pipefail", "-c", line], tmp_path)
-        assert done.returncode == (int(expected[1]) if expected else 0), f"{line}\n{done.stdout}{done.stderr}"
+        split = run(["bash", "-c", f"printf '%s\\0' {line}"], folder)  # as a shell would, but run here
+        name, *words, _ = split.stdout.split("\0")
+        done = tileproof(shlex.join(words))
+        assert (name, done.code) == ("tileproof", int(expected[1]) if expected else 0), f"{line}\n{done}"
 
 
 def prose_of(page):
