@@ -2,11 +2,24 @@ import gc
 import os
 import sys
 from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+from remembered_solves import remembering
 
+from tileproof.constraints import engine
 from tileproof.planner.runtime import driver
 from tileproof.planner.runtime.compiler import has_compiler
+
+# Tests that replace a solver, or ask whether answers repeat. The others remember what was solved.
+SOLVED_AFRESH = (
+    "constraints",
+    "planner/search/solve",
+    "planner/search/prove/test_prove.py",
+    "planner/tools/batch/test_plan_many.py",
+)
+REMEMBERED_SOLVE = remembering(engine.solve)
 
 
 def pytest_configure():
@@ -49,6 +62,14 @@ def pytest_collection_modifyitems(config, items):
     if needing and driver.gpu_count() == 0:
         for item in needing:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU, and this machine has none"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    if any(item.path.is_relative_to(Path(__file__).parent / place) for place in SOLVED_AFRESH):
+        return (yield)
+    with patch.object(engine, "solve", REMEMBERED_SOLVE):
+        return (yield)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -48,9 +48,9 @@ def tune(
     for each in read_targets(target):
         if each.vendor != "nvidia":
             raise InputError(f"tune runs kernels, which tileproof does only on NVIDIA GPUs, not {each.name}")
+    device = driver.get_device()
     plans = shortlist(op, target, top, where=where)
     trial = trial_sizes(op, op.tensors or tensors_of(op, lower(plans[0])), sizes, 0, GPU_ELEMENTS)[-1]
-    device = driver.get_device()
     schedules = [dict(plan.schedule) for plan in plans]
     entry = CacheEntry("tuned", __version__, device.name, op.to_dict(), trial, schedules)
     if not remeasure and (stored := entry.read()) is not None:

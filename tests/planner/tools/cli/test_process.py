@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from command_line import MATMUL, TOO_BIG
+from command_line import MATMUL, SMALL, TOO_BIG
 
 from tileproof.planner.search import solve
 from tileproof.planner.tools.cli.app import run
@@ -18,7 +18,7 @@ COMMAND = [sys.executable, "-m", "tileproof"]
 
 @pytest.mark.parametrize(
     ("words", "unused"),
-    [("plan --help", {"ortools", "z3", "numpy"}), (f"plan {MATMUL} --target h100", {"ml_dtypes", "torch"})],
+    [("plan --help", {"ortools", "z3", "numpy"}), (f"plan {SMALL} --target h100", {"ml_dtypes", "torch"})],
 )
 def test_a_command_loads_nothing_slow_that_it_does_not_use(words, unused):
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], *words.split()]
