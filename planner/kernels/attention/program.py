@@ -22,7 +22,7 @@ from tileproof.constraints.expr import (
 )
 from tileproof.constraints.families import resources
 from tileproof.constraints.rule import Part, Rule
-from tileproof.planner.ir.program import WARPGROUP, Program
+from tileproof.planner.ir.program import Program
 from tileproof.planner.kernels.attention.arguments import Arguments
 from tileproof.planner.kernels.attention.fields import PRODUCER_WARPS, AttentionFields
 from tileproof.planner.kernels.attention.loads import KeyCopy, PaddedTile, RowCopy
@@ -41,6 +41,7 @@ from tileproof.planner.tile.pipelines import Feed, Pipeline, Stream
 from tileproof.planner.tile.products import TensorCoreProduct
 from tileproof.planner.tile.program import TileProgram
 from tileproof.planner.tile.tiles import ATOM_ROWS, BANK_LINE_BYTES, CHUNK_BYTES, panel_span
+from tileproof.planner.tile.turns import Turns
 from tileproof.targets.target import Target
 
 C = TypeVar("C", bound=RowCopy)
@@ -131,14 +132,12 @@ class AttentionProgram(TileProgram):
             yield self.results.program()
 
     def emit(self) -> None:
-        k = self.k
+        self.turns = turns = Turns(self.k, int(self.qk.issuers), _TURN_BARRIER)
         with self.pipeline.consumers(self.order) as feed:
-            with k.when(self.f.ping_pong & (self.pv.issuer == self.qk.issuers - 1)):
-                self._pass_turn()
+            turns.pass_on(self.f.ping_pong & (turns.mine == turns.count - 1))
             with feed.each_tile() as tile:
                 self._tile(feed, tile)
-            with k.when(self.f.ping_pong & (self.pv.issuer == 0)):
-                self._await_turn()
+            turns.wait(self.f.ping_pong & (turns.mine == 0))
             self.epilogue.drain()
 
     def _tile(self, feed: Feed[QueryTile], tile: QueryTile) -> None:
@@ -168,7 +167,7 @@ class AttentionProgram(TileProgram):
             softmax.apply_cap()
             if masks:
                 self._mask(tile, step)
-            softmax.exponentiate()
+            softmax.raise_max(is_first=lift(step).hi == 0)
 
         feed.acquire(self.queries)
         if holds_queries:
@@ -176,29 +175,34 @@ class AttentionProgram(TileProgram):
             feed.release(self.queries)
         qk.multiply(scores, feed.acquire(self.keys, 0), TRUE)
         finish_scores(0, self.order.masks_first_step)
+        softmax.exponentiate()
         pv.take(scores)
         with k.loop("step", tile.steps, start=1) as step:
             if known(self.f.overlap):
                 slot = feed.acquire(self.keys, step)
-                self._await_turn()
+                self.turns.wait(self.f.ping_pong)
                 qk.multiply(scores, slot, TRUE)
                 pv.multiply(output, feed.acquire(self.values, step - 1), FALSE)
-                self._pass_turn()
+                self.turns.pass_on(self.f.ping_pong)
                 finish_scores(step, self.order.masks_later_steps, pending=1)
+                softmax.exponentiate()
                 pv.wait(0, output, scores)
                 feed.release(self.values)
+                pv.take(scores)
+                softmax.rescale_output()
             else:  # scores and probabilities are never live together, which saves the registers of the latter
                 slot = feed.acquire(self.values, step - 1)
-                self._await_turn()
+                self.turns.wait(self.f.ping_pong)
                 pv.multiply(output, slot, FALSE)
                 slot = feed.acquire(self.keys, step)
                 pv.wait(0, output)
                 feed.release(self.values)
                 qk.multiply(scores, slot, TRUE)
-                self._pass_turn()
+                self.turns.pass_on(self.f.ping_pong)
                 finish_scores(step, self.order.masks_later_steps)
-            pv.take(scores)
-            softmax.rescale_output()
+                softmax.rescale_output()
+                softmax.exponentiate()
+                pv.take(scores)
         if not holds_queries:
             feed.release(self.queries)
         slot = feed.acquire(self.values, maximum(tile.steps - 1, 0))
@@ -228,16 +232,6 @@ class AttentionProgram(TileProgram):
         cut = first_key + self.f.tile_kv > order.keys_end(sequence, tile.first_query)
         with k.when(cut | (first_key < order.keys_begin(sequence, last_query))):
             self.softmax.mask(seen)
-
-    def _await_turn(self) -> None:
-        if known(self.f.ping_pong):
-            self.k.barrier(self.pv.issuer + _TURN_BARRIER, 2 * WARPGROUP)
-
-    def _pass_turn(self) -> None:
-        if known(self.f.ping_pong):
-            self.k.barrier(
-                (self.pv.issuer + 1) % int(self.qk.issuers) + _TURN_BARRIER, 2 * WARPGROUP, wait=False
-            )
 
     def rules(self) -> Iterator[Rule]:
         f, by_tma, producers = self.f, self.f.load == "tma", self.roles.producer_warps

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial, reduce
 
 import numpy as np
 
-from tileproof.constraints.expr import Expr, ExprLike
+from tileproof.constraints.expr import TRUE, Expr, ExprLike
 from tileproof.planner.ir.builder import RegisterArray
 from tileproof.planner.ir.values import Function, Value, ValueLike, apply, choose, shuffle
 from tileproof.planner.tile.cost import Work
@@ -19,6 +20,9 @@ TINY = float(np.finfo(np.float32).tiny)
 # From here on, the rounding of the scaled row max alone could make every probability overflow or vanish. Such
 # rows are scaled by the next power of two, which is exact. Their scores are already off by as much as that.
 _COARSE = 2.0**24
+# A row's max is raised only once a score is this far above it. Probabilities up to 2^8 are as precise as any,
+# and most steps then rescale nothing.
+_SLACK = 8.0
 # Up to this cap, tanh is made from exp2 and rcp. That is off by 2^-22 or so, which the cap multiplies.
 _QUICK_CAP = 256
 _LOG2_E = math.log2(math.e)
@@ -48,11 +52,12 @@ class Softmax(TilePart):
         self.scores, self.output = self.first.accumulator("scores"), self.second.accumulator("output")
         self._ranked = self.scores.layout.ranked()
         self.rows, self.cols = self._ranked.shape
-        self.row_max, self.row_sum, self.rescale = (
-            self.k.registers(name, "f32", self.rows) for name in ("row_max", "row_sum", "rescale")
+        self.row_max, self.row_sum, self.row_scale = (
+            self.k.registers(name, "f32", self.rows) for name in ("row_max", "row_sum", "row_scale")
         )
         self.row_sum.fill(0)
         self.row_max.fill(LOWEST)
+        self.row_scale.fill(self._exact)
 
     def apply_cap(self) -> None:
         """Leaves the tanh of each score, so that the cap is what remains to scale it by."""
@@ -75,34 +80,45 @@ class Softmax(TilePart):
                 at = self._at(r, c)
                 scores.array[at] = choose(counts(scores.layout(0, at)[1]), scores.array[at], -math.inf)
 
-    def exponentiate(self) -> None:
-        """Turns the scores into probabilities in place, and sets the rescale of what came before."""
-        k, scores, scale, exact = self.k, self.scores.array, self._factor, self._exact
-        with k.unrolled("r", self.rows) as r:
-            top = k.registers("top", "f32")
-            top[0] = apply("max", scores[self._at(r, 0)], scores[self._at(r, 1)])
-            with k.unrolled("c", self.cols, start=2, step=2) as c:
-                top[0] = apply(
-                    "max", top[0], apply("max", scores[self._at(r, c)], scores[self._at(r, c + 1)])
-                )
-            self._across_lanes("max", top, 0)
-            scaled = top[0] * scale
-            top[0] = apply(
-                "max", choose(apply("abs", scaled) < _COARSE, scaled, top[0] * exact), self.row_max[r]
-            )
-            self.rescale[r] = apply("exp2", self.row_max[r] - top[0])
-            self.row_max[r] = top[0]
-        with k.unrolled("r", self.rows) as r:
+    def raise_max(self, is_first: bool) -> None:
+        """Sets the rescale of what came before, in the threads where a row's max has to grow."""
+        k, top = self.k, self._tops()
+        self.rescale = k.registers("rescale", "f32", self.rows)
+        excesses = (self._exponent(top[r], r) for r in range(self.rows))
+        self._grows = TRUE if is_first else k.index(reduce(partial(apply, "max"), excesses) > _SLACK, "grows")
+        with k.when(self._grows), k.unrolled("r", self.rows) as r:
+            scale, exact = self._factor, self._exact
+            scaled = choose(apply("abs", top[r] * scale) < _COARSE, top[r] * scale, top[r] * exact)
+            top[r] = apply("max", scaled, self.row_max[r])
+            self.rescale[r] = apply("exp2", self.row_max[r] - top[r])
+            self.row_max[r] = top[r]
             self.row_sum[r] = self.row_sum[r] * self.rescale[r]
-            factor = k.registers("factor", "f32")
-            factor[0] = choose(apply("abs", self.row_max[r]) < _COARSE, scale, exact)
-            with k.unrolled("c", self.cols) as c:
-                at = self._at(r, c)
-                scores[at] = apply("exp2", apply("fma", scores[at], factor[0], self.row_max[r] * -1.0))
-                self.row_sum[r] = self.row_sum[r] + scores[at]
+            self.row_scale[r] = choose(apply("abs", top[r]) < _COARSE, scale, exact)
+
+    def exponentiate(self) -> None:
+        """Turns the scores into probabilities in place."""
+        k, scores = self.k, self.scores.array
+        with k.unrolled("r", self.rows) as r, k.unrolled("c", self.cols) as c:
+            at = self._at(r, c)
+            scores[at] = apply("exp2", self._exponent(scores[at], r))
+            self.row_sum[r] = self.row_sum[r] + scores[at]
+
+    def _tops(self) -> RegisterArray:
+        """Each row's largest score in this step."""
+        k, scores, top = self.k, self.scores.array, self.k.registers("top", "f32", self.rows)
+        with k.unrolled("r", self.rows) as r:
+            top[r] = apply("max", scores[self._at(r, 0)], scores[self._at(r, 1)])
+            with k.unrolled("c", self.cols, start=2, step=2) as c:
+                pair = apply("max", scores[self._at(r, c)], scores[self._at(r, c + 1)])
+                top[r] = apply("max", top[r], pair)
+            self._across_lanes("max", top, r)
+        return top
+
+    def _exponent(self, score: Value, row: ExprLike) -> Value:
+        return apply("fma", score, self.row_scale[row], self.row_max[row] * -1.0)
 
     def rescale_output(self) -> None:
-        with self.k.unrolled("i", self.output.layout.registers) as i:
+        with self.k.when(self._grows), self.k.unrolled("i", self.output.layout.registers) as i:
             self.output.array[i] = self._by_row(i, self.rescale)
 
     def finish(self, last_factor: Callable[[Expr, Expr, Value, Value], ValueLike]) -> None:

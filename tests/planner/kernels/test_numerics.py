@@ -49,6 +49,17 @@ def test_attention_is_right_where_scaled_scores_are_huge_or_tiny(size, scale, ta
     )
 
 
+@pytest.mark.parametrize("target", ["a100", "h100"])
+def test_attention_is_right_however_fast_a_rows_scores_rise(target):
+    """Keys are taken last first. From one step to the next, the rows' exponents rise by -3 to 20."""
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((1, 1, length, 32)).astype(np.float16) for length in (24, 160, 160))
+    q[..., 0], k[..., 0] = rng.permutation(np.arange(-3, 21)), np.arange(160)[::-1] // 32 * 8 * np.log(2)
+    op = tp.Attention(batch=1, heads=1, seq_q=24, seq_kv=160, head_dim=32, dtype="f16", scale=1 / 8)
+    out = kernel(op, target, tile_kv=32, split_kv=1).simulate(q, k, v)
+    assert relative_error(out, attention_reference(op, q, k, v)) < 6e-4
+
+
 @pytest.mark.parametrize("scale", [1e39, 1e-39, 0.0, float("nan")])
 def test_a_scale_that_f32_cannot_carry_is_refused(scale):
     with pytest.raises(tp.InputError, match="scale must be"):
@@ -82,7 +93,7 @@ def longest_sum(body, terms=1):
         if isinstance(item, s.Mma | s.Wgmma):
             longest = max(longest, terms * item.instruction.k)
         elif isinstance(item, s.For) and any(
-            isinstance(inner, s.Assign) for inner in all_statements(item.body)
+            isinstance(inner, s.Assign) and inner.target.dtype == "f32" for inner in all_statements(item.body)
         ):
             longest = max(longest, longest_sum(item.body))
         elif isinstance(item, s.For):
