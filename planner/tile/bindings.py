@@ -95,12 +95,15 @@ class Bindings(TilePart):
     def thread_layout(self, stage: str, tile: SharedTile, vector: int) -> ThreadLayout:
         down, across = (self.thread_on(loop, stage) for loop in self.loops[stage])
         height, width = (int(self.threads_on(loop, stage)) for loop in self.loops[stage])
+        thread, per_row = down * width + across, int(ceil_div(tile.cols, vector))
+        if width % per_row == 0:  # threads past the end of a row take the rows below
+            height, width = height * width // per_row, per_row
         turns = (
             Digit(int(ceil_div(tile.cols, vector * width)), col=vector * width),
             Digit(int(ceil_div(tile.rows, height)), row=height),
         )
         layout = Layout((Digit(width, col=vector), Digit(height, row=1)), turns)
-        return ThreadLayout(layout, down * width + across, tile, self.active(stage))
+        return ThreadLayout(layout, thread, tile, self.active(stage))
 
 
 def _power_of_two_in(count: Expr) -> Expr:

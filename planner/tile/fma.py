@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from tileproof.constraints.expr import TRUE, Expr, all_of, lift, select
+from tileproof.constraints.expr import TRUE, Expr, all_of, lift, select, total
 from tileproof.constraints.families.banks import by_case
 from tileproof.constraints.layout import Digit, Layout
 from tileproof.constraints.rule import Rule
@@ -15,10 +16,14 @@ from tileproof.planner.tile.bindings import Bindings
 from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.fragments import Accumulator
+from tileproof.planner.tile.lag import Lag
 from tileproof.planner.tile.products import TileProduct
 from tileproof.planner.tile.tiles import SharedTile
 
 _FLOATS_PER_READ = 4
+_DEEPEST_SLICE = 2
+_MOST_UNROLLED = 1024  # fmas: many more only fill the instruction cache
+_K_MAJOR_SHARE = 12  # a K-major tile adds a twelfth: its values and the sums meet in the register banks
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,19 +49,20 @@ class _Side:
         return 1 if self.k_major else math.gcd(self.width, self.count)
 
     def read(self, name: str, slot: Expr, depth: Expr, deep: int) -> RegisterArray:
+        """All its values at one K, then all those at the next."""
         k, tile, run = self.tile.k, self.tile, self.run
         held = k.registers(name, "f32", self.count * deep)
         with k.unrolled("i", self.count, step=run) as i:
             mn = i * self.threads + self.thread * run
             if self.k_major:
-                k.load(held.part(i * deep, deep), tile.at(slot, mn, depth))
-            else:
-                with k.unrolled("e", deep) as e:
+                along_k = k.registers("along_k", "f32", deep)
+                k.load(along_k.part(), tile.at(slot, mn, depth))
+            with k.unrolled("e", deep) as e:
+                if self.k_major:
+                    held[e * self.count + i] = along_k[e]
+                else:
                     k.load(held.part(e * self.count + i, run), tile.at(slot, depth + e, mn))
         return held
-
-    def index(self, i: Expr, e: Expr, deep: int) -> Expr:
-        return i * deep + e if self.k_major else e * self.count + i
 
 
 @dataclass(eq=False)
@@ -79,7 +85,8 @@ class FmaProduct(TileProduct):
 
     @property
     def fragment_registers(self) -> Expr:
-        return (self.thread_tile[0] + self.thread_tile[1]) * _FLOATS_PER_READ
+        deep = select(self.a.k_major | self.b.k_major, _FLOATS_PER_READ, 1)
+        return (self.thread_tile[0] + self.thread_tile[1]) * deep
 
     def rules(self) -> Iterator[Rule]:
         yield from super().rules()
@@ -116,9 +123,11 @@ class FmaProduct(TileProduct):
         a, b = (tile.nbytes * self.bank_ways(tile) for tile in (self.a, self.b))
         reads = (a * self.threads[1] + b * self.threads[0]) // 4
         # Threads that a guard keeps out leave their lanes idle.
+        clocks = self.math_clocks * (self.t.threads // (self.threads[0] * self.threads[1]))
         return Work(
             is_fma=TRUE,
-            math_clocks=self.math_clocks * (self.t.threads // (self.threads[0] * self.threads[1])),
+            math_clocks=clocks
+            + total(select(x.k_major, clocks // _K_MAJOR_SHARE, 0) for x in (self.a, self.b)),
             shared_bytes=reads,
         )
 
@@ -142,17 +151,50 @@ class FmaProduct(TileProduct):
         array.fill(0)
         return Accumulator(array, Layout((), digits), lift(0), rows.thread * rows.run, cols.thread * cols.run)
 
+    @property
+    def _deep(self) -> int:
+        """The elements of K that are read together."""
+        return math.gcd(*(side.width for side in self._sides() if side.k_major)) or 1
+
+    def start_lag(self, acc: Accumulator, spare_registers: int) -> None:
+        """It always has one, in the registers that the compiler would else use to read ahead."""
+        self._slice = math.gcd(self._deep, _DEEPEST_SLICE)
+        rows, cols = (side.count * self._slice for side in self._sides())
+        self.lag = Lag(self.k, "f32", (rows, cols), partial(self._add, acc.array))
+
+    def finish(self, acc: Accumulator) -> None:
+        super().finish(acc)
+        # A wide store would put each sum in the register bank of its value of B, which halves fma's rate.
+        self.k.comment("This addition leaves the compiler free to choose the sums' registers.")
+        with self.k.unrolled("i", len(acc.array)) as i:
+            acc.array[i] = acc.array[i] + 0.0
+
     def multiply(self, acc: Accumulator, slot: Expr, is_first: Expr) -> None:
-        k, sums, (rows, cols), tile_k = self.k, acc.array, self._sides(), int(self.a.depth)
-        deep = math.gcd(*(side.width for side in (rows, cols) if side.k_major)) or 1
-        # Unrolling much further only fills the instruction cache.
-        unroll = tile_k * sums.registers.count <= 1024
-        with k.when(self.bindings.active()), k.loop("depth", tile_k, step=deep, unroll=unroll) as depth:
-            a, b = rows.read("a_values", slot, depth, deep), cols.read("b_values", slot, depth, deep)
-            with (
-                k.unrolled("e", deep) as e,
-                k.unrolled("i", rows.count) as i,
-                k.unrolled("j", cols.count) as j,
-            ):
-                at = i * cols.count + j
-                sums[at] = apply("fma", a[rows.index(i, e, deep)], b[cols.index(j, e, deep)], sums[at])
+        k, (rows, cols), tile_k, deep = self.k, self._sides(), int(self.a.depth), self._deep
+        assert self.lag is not None
+        most = max(_MOST_UNROLLED // len(acc.array), deep)
+        unrolled = max(size for size in range(deep, most + 1, deep) if tile_k % size == 0)
+        # Copies queue with the reads from shared memory, so they go last if another stage is under way.
+        copies_last = int(self.a.slots) > 2
+        if not copies_last:
+            self.meanwhile()
+        with (
+            k.when(self.bindings.active()),
+            k.loop("first", tile_k, step=unrolled) as first,
+            k.unrolled("depth", unrolled, step=deep) as depth,
+        ):
+            a, b = (
+                rows.read("a_values", slot, first + depth, deep),
+                cols.read("b_values", slot, first + depth, deep),
+            )
+            with k.unrolled("part", deep // self._slice) as part:
+                self.lag.push(a, b, part)
+        if copies_last:
+            self.meanwhile()
+
+    def _add(self, sums: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
+        k, (rows, cols) = self.k, (side.count for side in self._sides())
+        with k.unrolled("e", self._slice) as e, k.unrolled("i", rows) as i, k.unrolled("j", cols) as j:
+            # To and fro, so that each fma shares an operand with the one before it.
+            col = select(i % 2 == 0, j, cols - 1 - j)
+            sums[i * cols + col] = apply("fma", a[e * rows + i], b[e * cols + col], sums[i * cols + col])

@@ -5,7 +5,7 @@ in which every warp copies between block barriers.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Generic
@@ -98,6 +98,10 @@ class Feed(ABC, Generic[W]):
     @abstractmethod
     def acquire(self, stream: Stream, step: ExprLike = 0) -> Expr:
         """Waits for the stream's next slot, and gives it."""
+
+    def acquire_early(self, stream: Stream, step: Expr) -> tuple[Expr, Callable[[], None]]:
+        """The slot, and what remains of `acquire`: the caller runs that once it has begun to read."""
+        return self.acquire(stream, step), lambda: None
 
     @abstractmethod
     def release(self, stream: Stream) -> None:
@@ -241,19 +245,26 @@ class MultistageFeed(Feed[W]):
                 self.k.barrier()
 
     def acquire(self, stream: Stream, step: ExprLike = 0) -> Expr:
-        k, at = self.k, lift(step)
+        slot, refill = self.acquire_early(stream, lift(step))
+        refill()
+        return slot
+
+    def acquire_early(self, stream: Stream, step: Expr) -> tuple[Expr, Callable[[], None]]:
+        k = self.k
         if self.slots == 1:
             k.barrier()
             if not stream.once:
-                self._start(stream, at)
+                self._start(stream, step)
         self._await(max(self.slots - 2, 0))
-        if stream.once:
-            return lift(0)
-        if self.slots > 1:
-            k.comment("The barrier also shows that every warp is done with the slot that is refilled here.")
+        if stream.once or self.slots == 1:
+            return lift(0), lambda: None
+
+        def refill() -> None:
+            k.comment("The last barrier showed that every warp is done with the slot that is refilled here.")
             turn = self.stepped.index(stream)
-            self._start(self.stepped[turn - 1], k.let("next_step", at + (self.stages - (turn == 0))))
-        return k.let("slot", at % self.stages)
+            self._start(self.stepped[turn - 1], k.let("next_step", step + (self.stages - (turn == 0))))
+
+        return k.let("slot", step % self.stages), refill
 
     def release(self, stream: Stream) -> None:
         """The next acquisition's barrier does it."""

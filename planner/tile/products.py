@@ -1,8 +1,9 @@
 """The product of two shared tiles into accumulators, with one loop for each family of tensor cores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from tileproof.constraints.expr import (
@@ -29,6 +30,7 @@ from tileproof.planner.operations.accuracy import PROMOTED_TERMS
 from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import InstructionChoice, known
 from tileproof.planner.tile.fragments import Accumulator, Finish, load_operand
+from tileproof.planner.tile.lag import Lag
 from tileproof.planner.tile.program import TilePart
 from tileproof.planner.tile.tiles import LDMATRIX_ROWS, SharedTile
 
@@ -51,6 +53,9 @@ class TileProduct(TilePart, ABC):
     warp_tile: tuple[Expr, Expr]
     scale: Finish | None = field(default=None, init=False)
     """What the next step's promoted sums are multiplied by, for each register of the accumulator."""
+    lag: Lag | None = field(default=None, init=False)
+    meanwhile: Callable[[], None] = field(default_factory=lambda: lambda: None, init=False)
+    """With a lag, `multiply` calls it once, where it least delays the step's first reads."""
 
     @property
     @abstractmethod
@@ -79,6 +84,14 @@ class TileProduct(TilePart, ABC):
     @abstractmethod
     def multiply(self, acc: Accumulator, slot: Expr, is_first: Expr) -> None:
         """Adds one slot's product to `acc`, which starts anew where `is_first`."""
+
+    def start_lag(self, acc: Accumulator, spare_registers: int) -> None:
+        """Sets `lag`, if the product can have one in so many registers beside its `fragment_registers`."""
+
+    def finish(self, acc: Accumulator) -> None:
+        """Call it after the steps, if `start_lag` was called before them."""
+        if self.lag:
+            self.lag.flush()
 
     def wait(self, pending: int, *accumulators: Accumulator) -> None:
         """Until at most `pending` calls of `multiply` are in flight. Only then is a slot read."""
@@ -252,27 +265,48 @@ class TensorCoreProduct(TileProduct):
             k.wgmma(shape, part, a, b, ~is_first | (d > 0))
         k.wgmma_commit()
 
+    def start_lag(self, acc: Accumulator, spare_registers: int) -> None:
+        converts = any(each and known(each.when) for each in self.converted)
+        if known(self.is_wgmma | (self.fragment_registers > spare_registers)) or self.promotes or converts:
+            return
+        shape, (rows, cols) = self.instruction.chosen, map(int, self.warp_tile)
+        assert shape.b is not None
+        counts = rows // shape.m * shape.a.registers, cols // shape.n * shape.b.registers
+        self.lag = Lag(self.k, self.a.dtype, counts, partial(self._add, acc, lift(0), lift(0)))
+
     def _mma(self, acc: Accumulator, slot: Expr, down: int, across: int) -> None:
         k, shape = self.k, self.instruction.chosen
         assert shape.b is not None
         together = self.b_at_once if self.b_at_once and across % self.b_at_once == 0 else across
-        a_size, b_size, size = shape.a.registers, shape.b.registers, shape.d.registers
         with k.unrolled("d", int(self.b.depth) // shape.k) as d:
-            if not self.held:
-                a = self._fragments("a", shape.a.tiled(down * shape.m, shape.k), self.a, slot, acc.row, d)
+            tiled = shape.a.tiled(down * shape.m, shape.k)
+            a = self.held or self._fragments("a", tiled, self.a, slot, acc.row, d)
             with k.unrolled("first", across, step=together) as first:
                 layout = shape.b.transposed().tiled(together * shape.n, shape.k)
                 b = self._fragments("b", layout, self.b, slot, acc.col + first * shape.n, d)
-                with k.unrolled("i", down) as i, k.unrolled("j", together) as j:
-                    left = self._held_part(i, d) if self.held else a.part(i * a_size, a_size)
-                    number, right = i * across + first + j, b.part(j * b_size, b_size)
-                    if not self.promotes:
-                        k.mma(shape, acc.array.part(number * size, size), left, right)
-                        return
-                    sums = k.registers("sums", "f32", size)
-                    sums.fill(0)
-                    k.mma(shape, sums.part(), left, right)
-                    self._promote(acc, number, sums)
+                if not self.lag:
+                    self._add(acc, d, first, a, b)
+                    return
+                self.lag.push(a, b)
+            with k.when(d == 0):
+                self.meanwhile()
+
+    def _add(self, acc: Accumulator, d: Expr, first: Expr, a: RegisterArray, b: RegisterArray) -> None:
+        """Slice `d` of the step, for the instructions from column `first` on that `b` holds."""
+        k, shape = self.k, self.instruction.chosen
+        assert shape.b is not None
+        a_size, b_size, size = shape.a.registers, shape.b.registers, shape.d.registers
+        down, across = int(self.warp_tile[0]) // shape.m, int(self.warp_tile[1]) // shape.n
+        with k.unrolled("i", down) as i, k.unrolled("j", len(b) // b_size) as j:
+            left = self._held_part(i, d) if self.held else a.part(i * a_size, a_size)
+            number, right = i * across + first + j, b.part(j * b_size, b_size)
+            if not self.promotes:
+                k.mma(shape, acc.array.part(number * size, size), left, right)
+                return
+            sums = k.registers("sums", "f32", size)
+            sums.fill(0)
+            k.mma(shape, sums.part(), left, right)
+            self._promote(acc, number, sums)
 
     def _fragments(
         self, name: str, layout: Layout, tile: SharedTile, slot: Expr, mn: Expr, d: Expr

@@ -67,8 +67,11 @@ class Operand(TilePart):
             self.value.widths[source.factor.lead] = width
             lead.tensor.align = maximum(lead.tensor.align, self.vector * self.size)
         # Tensor cores read other than 16-bit operands K-major, so a copy of those is turned on the way.
-        self.keeps_order = source.layout[0] == "k" and (self.size == 2 or f.by_fma)
-        self.k_major = FALSE if self.keeps_order else self.repacks | (source.layout[1] == "k")
+        # For fma it is the other way round: a K-major tile is slower.
+        k_outer = source.layout[0] == "k"
+        self.packs_k_outer = source.is_stored if f.by_fma else k_outer and self.size == 2
+        self.turns = source.along_side != k_outer or self.packs_k_outer != k_outer
+        self.k_major = select(self.repacks, not self.packs_k_outer, not k_outer)
         self.in_registers = f.in_registers.get(self.name, FALSE)
         self.converts = ~self.repacks & ~self.in_registers & source.converts
         self.fragments: FragmentConversion | None = None
@@ -82,13 +85,13 @@ class Operand(TilePart):
         self.batch = Axes.whole(
             [dim for dim in t.batch.dims if used & Axes.whole([dim], {}).names], t.c.extents
         )
-        rows, cols = axes = (depth, self.side) if self.keeps_order else (self.side, depth)
+        rows, cols = axes = (depth, self.side) if self.packs_k_outer else (self.side, depth)
         entries = (self.batch.size,) if self.batch.dims else ()
         shape = (*entries, rows.size, round_up(cols.size, BANK_LINE_BYTES // itemsize(self.dtype)))
         packed = GlobalTensor(
             t, t.unique(f"{self.name}_packed"), self.dtype, shape, "workspace", when=self.repacks
         )
-        run_down = width if self.source.along_side and not self.keeps_order else None
+        run_down = width if self.turns else None
         return Gather(t, f"repack_{self.name}", packed, shape, self.value, self.batch, axes, depth, run_down)
 
     # Each of these places a buffer, so the program calls them for every operand in turn.
@@ -121,9 +124,9 @@ class Operand(TilePart):
             dtype
         )
         by_hardware = by_wgmma | f.has_ring
-        span = select(
-            by_hardware | ((f.swizzle > 0) & (self.in_registers | (not raw))), panel_span(unit, f.swizzle), 0
-        )
+        # fma reads an M- or N-major tile along its rows, where a swizzle would only cost address arithmetic.
+        swizzled = (f.swizzle > 0) & (self.in_registers | (not raw)) & (self.k_major | (not f.by_fma))
+        span = select(by_hardware | swizzled, panel_span(unit, f.swizzle), 0)
         self.staged = SharedTile(
             t,
             f"{self.name}_packed" if raw else self.label,
@@ -310,8 +313,9 @@ class Operand(TilePart):
             )
         if source.is_stored and is_boxed:
             sentence = f"{label} is repacked only to turn it, or to make its rows start on 32-byte sectors."
-            turns = source.along_side and not self.keeps_order
-            useful = turns or (self.pitch * self.size).factor % SECTOR_BYTES != 0  # at some size of a range
+            useful = (
+                self.turns or (self.pitch * self.size).factor % SECTOR_BYTES != 0
+            )  # at some size of a range
             yield Rule(
                 f"useful_repack_{name}",
                 "preference",

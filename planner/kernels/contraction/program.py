@@ -132,13 +132,20 @@ class ContractionProgram(TileProgram):
                 self.results.start(sums[0], tile)
                 needed = self._has_rows(tile, sums)
                 in_registers = list(filter(None, (x.start_fragments(tile, sums[0]) for x in self.operands)))
+                spare = self.roles.consumer_budget - total(part.amount for part in self.live_registers())
+                for product, acc in zip(self.products, sums, strict=True):
+                    product.start_lag(acc, int(spare) // len(sums))
                 feed.start_steps()
                 with k.loop("step", tile.steps) as step:
                     next_step = minimum(step + 1, tile.steps - 1)
                     factors = [scales.advance(step, next_step) for scales in self.scales]
                     for conversion in in_registers:
                         conversion.advance(step, next_step)
-                    slot = feed.acquire(self.stream, step)
+                    slot, refill = feed.acquire_early(self.stream, step)
+                    if first.lag and not known(converts):
+                        first.meanwhile = refill
+                    else:
+                        refill()
                     if known(converts):
                         self._convert(feed, slot, tile, step)
                     for product, acc, factor in zip(self.products, sums, factors, strict=True):
@@ -154,6 +161,8 @@ class ContractionProgram(TileProgram):
                 if lags:
                     first.wait(0, *sums)
                     feed.release(self.stream)
+                for product, acc in zip(self.products, sums, strict=True):
+                    product.finish(acc)
                 if known(f.reuse_shared):
                     k.comment("Staging takes over the operands' bytes.")
                     feed.drain()
@@ -242,7 +251,10 @@ class ContractionProgram(TileProgram):
         # Converting keeps an SM's issue slots busy, so it shows in full where a free place gets one block more.
         converts, per_sm = any_of(*(x.in_registers for x in self.operands)), work.tiles_per_sm
         room = occupancy(self.target.limits, WARP, self.roles.warps, lift(_FEWEST_USED), self.shared.end)
-        uneven = converts & (per_sm > 1) & (per_sm < room)
+        # So does fma, whose blocks start early, on the first SMs that a repacking launch leaves.
+        starts_early = self.f.by_fma and self.target.has("dependent_launch")
+        crowds = any_of(*(x.repacks & starts_early for x in self.operands))
+        uneven = ((converts & (per_sm > 1)) | crowds) & (per_sm < room)
         return work + Work(tiles_per_sm=select(uneven, 1, 0), reloads=select(converts, 1, 0))
 
     def live_registers(self) -> tuple[Part, ...]:

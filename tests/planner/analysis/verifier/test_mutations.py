@@ -53,7 +53,7 @@ WRONG_VALUES = [
     ("wgmma attention", "accumulate Wgmma 2"),
 ]
 HARMLESS = [
-    ("mma multistage", "always If 1"),  # copies past the last step write zeros, and end before staging starts
+    ("mma multistage", "always If 2"),  # copies past the last step write zeros, and end before staging starts
     ("wgmma ring", "always If 3"),  # the other lanes have no TMA stores to wait for
     ("mma multistage", "drop Barrier 2"),  # at this depth, the last step's slot is not what staging reuses
     ("wgmma attention", "drop WgmmaFence 3"),  # the fence before the first product covers the second
@@ -63,7 +63,7 @@ HARMLESS = [
 KINDS = {
     "bounds": {"out_of_bounds"},
     "alignment": {"misaligned"},
-    "races": {"race", "missing_fence"},
+    "races": {"race", "missing_fence", "uninitialized"},  # the last where a read overtakes the first write
     "barriers": {"deadlock", "race"},
     "deadlock": {"deadlock"},
 }
