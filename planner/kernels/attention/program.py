@@ -299,7 +299,9 @@ class AttentionProgram(TileProgram):
     def work(self) -> Work:
         f = self.f
         reloads = select(f.is_wgmma & f.q_in_registers, 0, 1)  # else the last tile held the buffer to its end
+        starved = maximum(f.producer_needs - f.roles.producer_registers, 0)
         return super().work() + Work(
+            spilled_registers=select(f.roles.producer_registers > 0, starved, 0),
             overlaps=f.overlap,
             takes_turns=f.ping_pong,
             reread=select(f.q_in_registers, 0, f.tile_q * f.dim_qk),
