@@ -33,13 +33,17 @@ class Bindings(TilePart):
         super().__post_init__()
         fields, auto = self.t.fields, self.automatic
         widths = sorted(int(count) * WARP for count in self.warps) if auto else (16, 8)
-        self.x = fields.number("threads_x", 1, 1024 * WARP, widths, "The block's x axis.", False)
-        self.y = fields.number("threads_y", 1, 1024, (1,) if auto else (16, 8), "Its y axis.", False)
+        self.x = fields.number(
+            "threads_x", 1, 1024 * WARP, widths, "Threads along the block's x axis.", False
+        )
+        self.y = fields.number(
+            "threads_y", 1, 1024, (1,) if auto else (16, 8), "Threads along the block's y axis.", False
+        )
         self.bound: dict[str, list[Expr]] = {stage: [] for stage in self.loops}
         for stage, (outer, inner) in self.loops.items():
             for axis, loops in (("x", (inner, outer)), ("y", (outer, inner))):
                 values = (*loops, GUARD, UNBOUND, *[AUTO] * auto)
-                meaning = f"The loop that thread {axis} takes in stage {stage}; auto follows the instruction."
+                meaning = f"The loop that threadIdx.{axis} indexes in the {stage} phase. auto: the instruction decides."
                 search = (AUTO,) if auto else (*loops, GUARD)
                 self.bound[stage].append(
                     fields.one_of(f"bindings.{stage}.{axis}", values, meaning, search, False)
@@ -60,7 +64,7 @@ class Bindings(TilePart):
         yield Rule(
             "instruction_binds",
             "lowering",
-            "With a matrix instruction the block has one axis, and the instruction's layout binds it.",
+            "With a matrix instruction the block is one-dimensional, and every binding is auto.",
             all_of(*(loop == AUTO for loops in self.bound.values() for loop in loops), self.y == 1),
             definition=True,
         )

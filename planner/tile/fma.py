@@ -96,13 +96,13 @@ class FmaProduct(TileProduct):
         yield Rule(
             "thread_tiles_cover",
             "hardware",
-            "The threads that compute along m and along n share out the tile's rows and columns evenly.",
+            "The threads along m divide the tile's rows evenly, and those along n its columns.",
             all_of(*(extent % threads == 0 for extent, _, threads, _ in axes)),
         )
         yield Rule(
             "warp_tile_follows_binding",
             "lowering",
-            "With fma, a warp tile is what 32 consecutive threads compute under the compute stage's binding.",
+            "With fma, a warp tile is the part of the tile that 32 consecutive threads compute.",
             all_of(*(warp * threads == extent * lanes for extent, warp, threads, lanes in axes)),
             definition=True,
         )

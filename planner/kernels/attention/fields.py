@@ -22,11 +22,11 @@ _WIDEST_OUTPUT = 256  # columns whose sums a thread's registers hold
 _KV_TILES = (128, 64, 176, 192, 160, 144, 112, 96, 80, 48, 32, 16)
 DIM_UNITS = (16, 32, 64)
 MEANINGS = {
-    "tile_heads": "Query heads in a tile. They share keys, and each has `tile_q / tile_heads` queries there.",
+    "tile_heads": "Query heads of one KV head that share a tile. Each gets `tile_q / tile_heads` rows.",
     "split_kv": "Slices of a tile's keys, each for another block. A later launch merges them in order.",
-    "work_table": "Whether an earlier launch deals out the tiles and slices by the sequences' lengths.",
+    "work_table": "Whether an earlier launch balances the work by the sequences' lengths.",
     "split_v": "Parts of the output's columns, each for another block, which computes the scores again.",
-    "dim_unit": "Rows of Q, K and V take a multiple of so many elements in shared memory. Wider ones load faster.",
+    "dim_unit": "Shared rows of Q, K and V are padded to a multiple of this many elements, to load faster.",
 }
 
 
@@ -175,7 +175,7 @@ class AttentionFields:
         yield pruning("widest_wgmma", "One wgmma covers the warp tile's width.", implies(wgmma, widest))
         small = (self.warp_tile_q <= 32) & self.tile_kv.is_in((16, 32, 64, 128)) & (self.tile_q != 192)
         yield pruning(
-            "mma_tiles", "With mma.sync, tiles are powers of two and a warp's share is small.", wgmma | small
+            "mma_tiles", "With mma.sync, tiles are powers of two and warp tiles are small.", wgmma | small
         )
         sentence = (
             "With mma.sync, P stays in registers, whole results are staged, and there are at most two stages."

@@ -54,9 +54,7 @@ class QueryOrder(Scheduler[QueryTile]):
     def rules(self) -> Iterator[Rule]:
         yield from super().rules()
         f = self.f
-        sentence = (
-            "A tile's heads divide its rows, and they divide the heads that share keys or are no fewer."
-        )
+        sentence = "`tile_heads` divides `tile_q`. It also divides heads / kv_heads, or is at least that."
         group = f.packing.group
         fits = (f.tile_q % f.tile_heads == 0) & ((group % f.tile_heads == 0) | (f.tile_heads >= group))
         yield Rule(

@@ -251,7 +251,7 @@ class AttentionProgram(TileProgram):
             "wgmma is fed by TMA from one producer warpgroup, and mma.sync by its own warps' copies.",
             (by_tma == f.is_wgmma) & (producers == select(f.is_wgmma, PRODUCER_WARPS, 0)),
         )
-        sentence = "Only wgmma runs on while its warps do softmax."
+        sentence = "`overlap` needs wgmma, since only wgmma keeps running while its warps do softmax."
         yield Rule(
             "overlap_is_asynchronous", "hardware", sentence, implies(f.overlap, f.is_wgmma), definition=True
         )
@@ -262,7 +262,7 @@ class AttentionProgram(TileProgram):
         yield Rule(
             "ping_pong_warpgroups", "lowering", sentence, implies(f.ping_pong, several), definition=True
         )
-        sentence = "A block takes several query tiles only where producers load ahead across them."
+        sentence = "A block handles several query tiles only if it has producer warps to load ahead."
         yield Rule(
             "tile_loop_has_producers",
             "lowering",

@@ -64,9 +64,7 @@ class Results(TilePart):
         yield Rule(
             "split_kv_store", "lowering", sentence, implies(f.merges, store == "direct"), definition=True
         )
-        sentence = (
-            "TMA stores 16 queries of one head at a time, and guards neither heads nor sequences' ends."
-        )
+        sentence = "A TMA store writes 16 queries of one head, unmasked: no `varlen`, and no padded heads."
         runs = (f.packing.queries % STAGING_ROWS == 0) & (f.tile_heads <= f.packing.group)
         whole = ((f.tile_heads == 1) | runs) & (not f.op.varlen)
         yield Rule("tma_store_rows", "lowering", sentence, implies(store == "tma", whole))

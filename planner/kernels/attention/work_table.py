@@ -57,7 +57,7 @@ class WorkTable(TilePart):
         yield Rule(
             "work_table_use",
             "lowering",
-            "A work table is needed with `varlen`, and otherwise deals out slices of keys. It pairs no tiles.",
+            "`varlen` needs a work table. A work table needs `varlen` or `split_kv`, and no `pair_tiles`.",
             select(f.work_table, (varlen | f.merges) & ~f.pair_tiles, ~varlen),
             definition=True,
         )
@@ -69,7 +69,7 @@ class WorkTable(TilePart):
             self.t.target.limits.shared_per_block,
         )
         yield limit("work_table_memory", "lowering", sentence, nbytes, most, "bytes").when(f.work_table)
-        sentence = "The steps of one head over the whole batch, which the work table adds up, fit in 32 bits."
+        sentence = "The work table counts one head's steps over the whole batch, and that fits in 32 bits."
         fits = self.tiles * ceil_div(self.arguments.seq_kv, f.tile_kv) <= _LAST
         yield Rule(
             "work_table_sum", "lowering", sentence, implies(f.work_table & f.merges, fits), definition=True
