@@ -44,7 +44,7 @@ class Bindings(TilePart):
             for axis, loops in (("x", (inner, outer)), ("y", (outer, inner))):
                 values = (*loops, GUARD, UNBOUND, *[AUTO] * auto)
                 meaning = f"The loop that threadIdx.{axis} indexes in the {stage} phase. auto: the instruction decides."
-                search = (AUTO,) if auto else (*loops, GUARD)
+                search = (AUTO,) if auto else loops if stage == "compute" else (*loops, GUARD)
                 self.bound[stage].append(
                     fields.one_of(f"bindings.{stage}.{axis}", values, meaning, search, False)
                 )
