@@ -53,10 +53,12 @@ def attention_model(op: Attention, target: Target, release: Release) -> Formulat
         reads = step_bytes * readers + select(memory.moves_scores, scores * size * launch.warps, 0)
         products = cost.products(launch, op.dtype, rows * tile_kv * (dim + dim_v), memory.reads_shared, reads)
         registers = minimum(live_registers, rules.register_budget(launch))
+        spilled = maximum(live_registers - registers, 0)
         return cost.loop_cost(
             op,
             launch,
-            products + Work(scores=scores, rescaled=tile_q * dim_v, statistics=tile_q),
+            products
+            + Work(scores=scores, rescaled=tile_q * dim_v, statistics=tile_q, spilled_registers=spilled),
             blocks=blocks,
             resident=rules.resident_blocks(launch, registers, footprint),
             steps=ceil_div(keys, tile_kv),

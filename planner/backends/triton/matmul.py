@@ -11,6 +11,7 @@ from tileproof.planner.backends.triton.dialect import backend, promotes
 from tileproof.planner.backends.triton.matmul_memory import PLAIN, MatmulMemory, Style
 from tileproof.planner.backends.triton.releases import Release
 from tileproof.planner.operations import Matmul
+from tileproof.planner.tile.cost import Work
 from tileproof.targets.dtypes import itemsize
 from tileproof.targets.target import Target
 
@@ -69,7 +70,7 @@ def matmul_model(op: Matmul, target: Target, release: Release, style: Style = PL
         return cost.loop_cost(
             op,
             launch,
-            products,
+            products + Work(spilled_registers=maximum(live_registers - registers, 0)),
             blocks=blocks,
             resident=rules.resident_blocks(launch, registers, footprint),
             steps=ceil_div(op.size("k"), tile_k),
