@@ -7,6 +7,7 @@ unless they end in `# exits N`. A block marked `gpu` needs one, and a block mark
 import inspect
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -22,6 +23,7 @@ from tileproof.planner.tools.cli.commands import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if page.exists()]
+IN_A_NEW_PROCESS = ("README.md", "extending.md")  # a reader's first run, and one that adds an operation
 
 
 class Block(NamedTuple):
@@ -66,16 +68,20 @@ def run(command, folder):
 
 
 @pytest.mark.parametrize(("page", "chosen"), list(pages_with("python")))
-def test_python_examples_run(page, chosen, tmp_path):
+def test_python_examples_run(page, chosen, folder):
     script = ""
     for block in chosen:  # padded, so that a traceback has the page's line numbers
         script += "\n" * (block.line - script.count("\n")) + block.text
     for optional in re.findall(r"(?m)^(?:import|from) (torch|triton|cupy|jax|liger_kernel)\b", script):
         pytest.importorskip(optional)
-    prepare(page, tmp_path)
-    (tmp_path / "page.py").write_text(script, encoding="utf-8")
-    done = run([sys.executable, "page.py"], tmp_path)
-    assert done.returncode == 0, done.stderr
+    prepare(page, folder)
+    (folder / "page.py").write_text(script, encoding="utf-8")
+    if page.name in IN_A_NEW_PROCESS or any("gpu" in block.marks for block in chosen):
+        done = run([sys.executable, "page.py"], folder)
+        assert done.returncode == 0, done.stderr
+    else:
+        sys.path.insert(0, str(folder))
+        runpy.run_path(str(folder / "page.py"), run_name="__main__")
 
 
 @pytest.fixture
