@@ -11,6 +11,7 @@ from tileproof.constraints.families.banks import BANK_BYTES
 from tileproof.targets.target import Target
 
 _SCHEDULERS = 4  # an SM's, each with its own tensor core
+_L2_SHARE = 6  # L2 keeps two copies of a line, and must hold the last launch's data, this one's and the next
 _NONE = lift(0)
 
 
@@ -32,19 +33,27 @@ CONSTANTS = (
     Constant("cluster_ns", 200, "Launching and synchronising a cluster."),
     Constant("pass_ns", 600, "Starting a launch that repacks or reduces."),
     Constant("latency_ns", 520, "From asking for a tile to having it in shared memory."),
+    Constant("miss_ns", 170, "More where the tile comes from device memory, no block having prefetched it."),
+    Constant("cold_start_ns", 300, "What prefetching the first steps saves a launch."),
+    Constant("prefetch_waste_permille", 110, "What memory loses to prefetches that come too early."),
+    Constant("fragment_ns", 25, "What a lone warp's step waits for its first fragments, without wgmma."),
     Constant("step_ns", 13, "The waits and signals of one step."),
     Constant("barrier_ns", 75, "More for a block barrier, where there is no producer."),
     Constant("plain_load_ns", 350, "Waiting for one batch of plain loads."),
     Constant("wgmma_permille", 800, "wgmma's time on a lone SM, over its time at the data sheet's rate."),
     Constant("mma_permille", 850, "The same for mma.sync, on a GPU without wgmma."),
     Constant("legacy_mma_permille", 1450, "The same for mma.sync, on a GPU that has wgmma."),
-    Constant("fma_permille", 1500, "The same for fma."),
+    Constant("fma_permille", 1100, "The same for fma."),
     Constant("shared_permille", 700, "Shared memory's time, over its time at 128 bytes a clock."),
     Constant("throttle_permille", 250, "What a busy chip's lower clock adds, over the data sheet's time."),
     Constant("l2_ps_per_kib", 2600, "What an SM's read of 1 KiB from L2 adds to that."),
     Constant("shared_ps_per_kib", 200, "What its moving 1 KiB of shared memory adds."),
     Constant("dram_permille", 1120, "Device memory's time, over its time at the data sheet's rate."),
-    Constant("row_ps", 650, "Receiving one row of a panel, of up to 128 bytes."),
+    Constant("row_ps", 200, "Receiving one row of a panel, of up to 128 bytes."),
+    Constant("request_ps_per_kib", 3800, "More for 1 KiB that the block itself asks L2 for."),
+    Constant(
+        "merged_permille", 600, "What is left of that outside a cluster, as neighbours' requests merge."
+    ),
     Constant("filled_row_ps", 2300, "More for a row that TMA fills with zeros, being outside the tensor."),
     Constant("misaligned_ps", 1450, "More for 128 bytes that do not start on a 32-byte sector."),
     Constant("copy_ps", 30, "One thread's cp.async or plain load."),
@@ -65,8 +74,8 @@ CONSTANTS = (
         "unhidden_permille", 50, "The share of the SMs' time that shows even where memory is far slower."
     ),
     Constant("reduce_ps_per_kib", 370, "The reduction's time for 1 KiB of partial sums."),
-    Constant("exchange_ns", 300, "Launching a cluster that adds slices of K, and waiting for their sums."),
-    Constant("exchange_ps_per_kib", 32000, "A block's time to gather and add 1 KiB of them."),
+    Constant("exchange_ns", 100, "Launching a cluster that adds slices of K, and waiting for their sums."),
+    Constant("exchange_ps_per_kib", 16000, "A block's time to gather and add 1 KiB of them."),
     Constant("repack_permille", 1220, "Repacking's time, over that of reading and writing at memory's rate."),
     Constant(
         "wide_cluster_permille",
@@ -118,6 +127,10 @@ class Work:
     """Other warps run the next work tile's steps while this one is stored."""
     defers_stores: Expr = FALSE
     """The same for its own warps, which finish the results first."""
+    starts_cold: Expr = FALSE
+    """It could prefetch its first steps, and does not."""
+    misses: Expr = FALSE
+    """The same for the later steps."""
     reads_ahead: Expr = FALSE
     """Each step waits for a load from global memory that the step before it made."""
     warps: Expr = _NONE
@@ -174,6 +187,8 @@ class Work:
     """At most tiles * steps, and known from the tile alone. It changes no time, only how soon the solver
     can bound one."""
     dram_bytes: Expr = _NONE
+    early_prefetches: Expr = _NONE
+    """How many kinds of them can come so early that a large problem evicts them."""
     partial_bytes: Expr = _NONE
     repacked_bytes: Expr = _NONE
     passes: Expr = _NONE
@@ -197,8 +212,12 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
     """Nanoseconds by term. The constants are the target's, or variables while they are being fitted."""
     c = {item.name: lift(constants[item.name] if constants else item.on(target)) for item in CONSTANTS}
     mhz, gbps = target.rates.clock_mhz, target.rates.dram_gbps
+    # Blocks drift apart over several tiles, and then fewer of their requests merge.
+    merged = select(w.tiles_per_sm > 1, (c["merged_permille"] + 1000) // 2, c["merged_permille"])
+    request = c["request_ps_per_kib"] * select(w.cluster > 1, 1000, merged) // 1000
     load = (
         w.rows * c["row_ps"]
+        + w.l2_bytes // 1024 * request
         + w.filled_rows * c["filled_row_ps"]
         + w.misaligned_lines * c["misaligned_ps"]
         + w.copies * c["copy_ps"]
@@ -234,6 +253,10 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
     throttle = maximum(w.tiles * w.steps // parts, w.least_steps) * drawn // target.sm_count
     dram = w.dram_bytes // gbps * c["dram_permille"] // 1000
     dram += dram * (maximum(w.in_flight // 1024 - 128, 0) * c["crowding_permille"] // 64) // 1000
+    is_large = w.dram_bytes > target.rates.l2_bytes // _L2_SHARE
+    dram += select(
+        is_large, w.dram_bytes // gbps * c["prefetch_waste_permille"] // 1000 * w.early_prefetches, 0
+    )
     # A few SMs cannot keep memory busy.
     lone = w.streamed_bytes // 1024 * c["lone_ps_per_kib"] // 1000
     tail = maximum(lone - w.streamed_bytes // 1024 * w.last_tiles * 1024 // gbps, 0)
@@ -247,6 +270,7 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
         "launch": c["launch_ns"]
         + select(w.cluster > 1, c["cluster_ns"], 0)
         + _wide(w) * c["wide_cluster_ns"]
+        + select(w.starts_cold, c["cold_start_ns"], 0)
         + w.passes * c["pass_ns"],
         "fill and drain": load + w.stored_bytes * c["drain_ps_per_kib"] // 1024_000,
         "main loop": on_sm - w.rounds * epilogue - last,
@@ -286,8 +310,10 @@ def _step(w: Work, target: Target, c: Mapping[str, Expr], load: Expr) -> tuple[E
     exposed = exposed * select(w.takes_turns, c["ping_pong_permille"], 1000) // 1000
     company = maximum(w.warps // _SCHEDULERS, 1)
     delays = w.barriers * c["barrier_ns"] + hidden * exposed // 1000 // company
+    delays += select(w.is_wgmma, 0, c["fragment_ns"] // company)
     # A slot is loaded, waited for, and then held for two turns before it can be loaded again.
-    slot_life = c["latency_ns"] + (load + 2 * compute) // maximum(w.streams, 1)
+    latency = c["latency_ns"] + select(w.misses, c["miss_ns"], 0)
+    slot_life = latency + (load + 2 * compute) // maximum(w.streams, 1)
     stall = maximum(slot_life // maximum(w.stages, 1) - busy - delays, 0)
     alone = maximum(
         busy + delays + w.load_batches * c["plain_load_ns"],

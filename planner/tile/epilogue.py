@@ -161,7 +161,7 @@ class Epilogue(TilePart):
         pieces = results * size // piece
         return Work(
             stored_bytes=results * size,
-            stored_rows=pieces,
+            stored_rows=select(self.swapped & ~self.staged, 2 * pieces, pieces),  # one element a lane
             partial_sectors=select((piece < SECTOR_BYTES) | (cols * size % SECTOR_BYTES != 0), pieces, 0),
             staged_stores=select(self.path == "staged", results // self.vector, 0),
             activation_clocks=select(self.partial, 0, results * self.instructions_each // _LANES_PER_CLOCK),

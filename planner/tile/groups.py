@@ -18,6 +18,10 @@ from tileproof.planner.tile.schedulers import GRID_ORDERS, OutputTile, Raster
 _THREADS = 128
 _LOADS_AT_ONCE = 4
 _WARP_ROWS = 16
+_USUAL_TILE = (
+    128,
+    256,
+)  # stands for the schedule's, so that the order of tiles is chosen apart from their size
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +43,8 @@ class GroupedRaster(Raster):
 
     ends: GlobalTensor
     element_bytes: int
+    skips: Expr
+    """A warpgroup that lies wholly below its group leaves out its products."""
 
     def __post_init__(self) -> None:
         t, rows, self.groups = self.t, self.sizes[0], self.ends.shape[0]
@@ -69,14 +75,29 @@ class GroupedRaster(Raster):
         )
 
     def work(self) -> Work:
-        """With uneven groups, the last tile of each is half empty."""
+        """With uneven groups, the last tile of each is half empty, and a third of that can be skipped."""
         rows, across = self.sizes[0], self.clusters[1]
-        down = maximum(ceil_div(rows, self.height) + self.groups // 2, minimum(self.groups, rows))
-        blocks = down * across * self.t.cluster
-        # A group's second tile finds only part of its columns still in L2.
-        second = maximum(minimum(down - self.groups, self.groups), 0)
-        again = second * self.sizes[1] * self.sizes[2] * self.element_bytes // 8
-        return self.dealt(blocks) + Work(steps=self.k_steps, passes=lift(1), dram_bytes=again)
+        down = ceil_div(rows, self.height) + select(self.skips, self.groups // 3, self.groups // 2)
+        blocks = maximum(down, minimum(self.groups, rows)) * across * self.t.cluster
+        return self.dealt(blocks) + Work(steps=self.k_steps, passes=lift(1), dram_bytes=self._read_again())
+
+    def _read_again(self) -> Expr:
+        """Tiles that share rows or columns each read them from memory, unless they run in the same round.
+
+        It is less the columns of the groups that must be empty.
+        """
+        (rows, cols, depth), count = self.sizes, self.t.target.sm_count
+        down, across = (
+            maximum(ceil_div(rows, _USUAL_TILE[0]) + self.groups // 2, self.groups),
+            ceil_div(cols, _USUAL_TILE[1]),
+        )
+        # In rounds, of which a whole one is `count`:
+        between_columns = minimum(self.group_m, down) * (across - 1)
+        between_rows = minimum(ceil_div(count, self.group_m), across)
+        loaded = maximum(rows, minimum(self.groups, rows) * _USUAL_TILE[0] // 2)
+        again = loaded * between_columns + (down - self.groups) * cols * between_rows
+        unread = (self.groups - minimum(self.groups, rows)) * cols
+        return (again // count - unread) * (depth * self.element_bytes)
 
     @contextmanager
     def each_tile(self) -> Iterator[OutputTile]:
@@ -106,7 +127,7 @@ class GroupedRaster(Raster):
 
     def reaches(self, tile: GroupTile, row: Expr) -> Expr:
         """Whether the tile has rows from this one on. They end where the next tile's start."""
-        if row.hi == 0 and self.cluster[0].hi == 1:
+        if not known(self.skips):
             return TRUE
         after = self._read(self.first_rows, minimum(tile.number + 1, self.most - 1), 0, self.sizes[0])
         return self.k.let("has_rows", (tile.row + row < after) | (tile.number + 1 >= self._down))

@@ -6,7 +6,7 @@ Blocks that share a tile all ask for it at once, and so all wait for memory. Her
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tileproof.constraints.expr import Expr, ceil_div, implies, maximum, minimum
+from tileproof.constraints.expr import Expr, ceil_div, implies, maximum, minimum, select
 from tileproof.constraints.rule import Rule
 from tileproof.planner.ir.program import WARP
 from tileproof.planner.tile.copies import Copy
@@ -48,7 +48,14 @@ class Prefetch(TilePart):
         return maximum(minimum(across, ceil_div(together, maximum(down, 1))), 1), maximum(down, 1)
 
     def work(self) -> Work:
-        return Work()
+        t, ring, always = self.t, self.t.roles.producer_warps > 0, self.steps == "all"
+        # Where a block finds room beside the last launch's, it starts long before its turn.
+        has_room = (t.blocks_per_sm > 1) | (self.raster.items * t.cluster * 4 <= t.target.sm_count * 3)
+        return Work(
+            starts_cold=self.steps == "none",
+            misses=ring & ~(always & (self.raster.items * t.cluster <= t.target.sm_count)),
+            early_prefetches=select((self.steps != "none") & has_room, 1, 0) + select(always, 1, 0),
+        )
 
     @property
     def _distance(self) -> int:

@@ -173,8 +173,10 @@ class TensorCoreProduct(TileProduct):
         a, b, (rows, cols), (height, width, _) = self.a, self.b, self.warp_tile, self.instruction.shape
         # Each issuer reads its own rows of A and columns of B, and each wgmma reads both for itself.
         reads: Sequence[Expr] = (
-            select(self.a_in_registers, 0, a.nbytes * (b.extent // select(self.is_wgmma, width, cols))),
-            b.nbytes * (a.extent // select(self.is_wgmma, height, rows)),
+            select(
+                self.a_in_registers, 0, a.nbytes * maximum(b.extent // select(self.is_wgmma, width, cols), 1)
+            ),
+            b.nbytes * maximum(a.extent // select(self.is_wgmma, height, rows), 1),
         )
         reads = tuple(select(by.when, 0, n) if by else n for n, by in zip(reads, self.converted, strict=True))
         # A read of one element for each lane takes a whole turn of the banks, like an ldmatrix of 128 bytes.

@@ -75,7 +75,7 @@ class Scheduler(TilePart, ABC, Generic[W]):
         """The work of `blocks` items, counted for each block of a cluster."""
         per_sm = ceil_div(blocks, self.usable_sms)
         return Work(
-            cluster=self.t.cluster,
+            cluster=self.blocks,
             runs_ahead=self.persistent & (self.t.roles.producer_warps > 0),
             tiles=blocks * tiles_each,
             tiles_per_sm=per_sm * tiles_each,

@@ -42,7 +42,7 @@ class ContractionFields:
             shapes_kernel=False,
         )
         meaning = "Rows of tiles that a flat or persistent grid finishes together, to share L2."
-        self.group_m = t.fields.number("group_m", 1, 1024, (16, 8), meaning, False)
+        self.group_m = t.fields.number("group_m", 1, 1024, (16, 4) if c.groups else (16, 8), meaning, False)
         loops = {f"load_{x.name}": x.layout for x in sources} | dict.fromkeys(
             ("compute", "store"), ("m", "n")
         )
@@ -81,8 +81,9 @@ class ContractionFields:
         )
         results = math.prod(c.extent(dim).hi for dim in (*c.batch, *c.rows, *c.cols)) * len(c.products)
         # It needs two tiles on an SM. And a lone warpgroup leaves the tensor cores idle while it promotes sums.
-        gains = "wgmma" in families and results > target.sm_count * 128 * 128 and not c.promotes
-        self.ping_pong = fields.one_of("ping_pong", (0, 1), meaning, (0, 1) if gains else (0,)) == 1
+        gains = "wgmma" in families and results > target.sm_count * 128 * 128
+        turns = (0, 1) if gains and not c.promotes else (0,)
+        self.ping_pong = fields.one_of("ping_pong", (0, 1), meaning, turns) == 1
         meaning = "1 if a tile's results wait in registers, and are stored during the next tile's steps."
         gains &= bits(c.out.dtype) == 16 and c.groups is None
         self.defer_store = fields.one_of("defer_store", (0, 1), meaning, (0, 1) if gains else (0,)) == 1
@@ -113,9 +114,8 @@ class ContractionFields:
         )
         self.roles = replace(self.roles, own_tiles=self.ping_pong)
         self.has_ring = self.roles.producer_warps > 0
-        self.stages = number(
-            "stages", 1, 256, (4, 3, 5, 6, 8, 2, 1), "Tiles of A and B that shared memory holds."
-        )
+        stages = (4, 3, 5, 6, *[7] * tma, 8, *[10] * tma, 2, 1)
+        self.stages = number("stages", 1, 256, stages, "Tiles of A and B that shared memory holds.")
 
     def _slices(self) -> None:
         c, target, number = self.c, self.t.target, self.t.fields.number
@@ -226,7 +226,8 @@ class ContractionFields:
         meaning = (
             "Which steps' tiles are asked into L2 before the ring has room: none, the first few, or all."
         )
-        self.prefetch = fields.one_of("prefetch", PREFETCHES, meaning, ("none",), False)
+        able = self.t.target.has("tma") and not self.by_fma and c.groups is None
+        self.prefetch = fields.one_of("prefetch", PREFETCHES, meaning, PREFETCHES[: 3 if able else 1], False)
         meaning = "The widest XOR swizzle of a shared tile, in bytes; a narrower tile takes less."
         self.swizzle = fields.one_of("swizzle", (128, 64, 32, 0), meaning, (128, 0), False)
         self.padding = fields.number(
@@ -265,8 +266,9 @@ class ContractionFields:
         )
         alone = implies(self.cluster_k > 1, (self.cluster_m == 1) & (self.cluster_n == 1))
         yield pruning("cluster_k_alone", "A cluster that adds slices of K does not multicast.", alone)
-        sentence = "The tiles in flight form a near square."
-        yield pruning("square_group", sentence, self.group_m == select(self.tile_m > 128, 8, 16))
+        if self.c.groups is None:
+            sentence = "The tiles in flight form a near square."
+            yield pruning("square_group", sentence, self.group_m == select(self.tile_m > 128, 8, 16))
         *outer, inner = (extent.hi for extent in self.depth.extents)
         steps = ceil_div(ceil_div(inner, self.tile_k) * math.prod(outer), self.split_k)
         sentence = "Only a ring, which runs ahead into the next tile, has more stages than steps."

@@ -40,10 +40,11 @@ from tileproof.planner.tile.prefetch import Prefetch
 from tileproof.planner.tile.products import TensorCoreProduct, TileProduct
 from tileproof.planner.tile.program import TileProgram
 from tileproof.planner.tile.schedulers import OutputTile, Raster
-from tileproof.planner.tile.tiles import CHUNK_BYTES
+from tileproof.planner.tile.tiles import BANK_LINE_BYTES, CHUNK_BYTES
 from tileproof.planner.tile.views import declare_views
 from tileproof.targets.target import Target
 
+_LONG_GROUP = 384  # rows, on average
 _FEWEST_USED = 64  # registers of a thread that converts, whatever the schedule allows it
 
 
@@ -107,7 +108,10 @@ class ContractionProgram(TileProgram):
         if groups is None:
             return Raster(self, f.grid_order, sizes, self.batch.size, *given)
         ends = next(tensor for tensor in self.tensors if tensor.name == groups.ends)
-        return GroupedRaster(self, f.grid_order, sizes, lift(1), *given, ends, self.operands[-1].size)
+        # Blocks that skip drift apart. In long groups that costs more reads of B than it saves products.
+        short = sizes[0].hi < _LONG_GROUP * ends.shape[0].lo
+        skips = f.is_wgmma & (f.warp_tile_m < f.tile_m) & short
+        return GroupedRaster(self, f.grid_order, sizes, lift(1), *given, ends, self.operands[-1].size, skips)
 
     def frame(self, tile: OutputTile) -> Frame:
         k, rows, cols = self.k, self.f.rows, self.f.cols
@@ -172,9 +176,7 @@ class ContractionProgram(TileProgram):
     def _has_rows(self, tile: OutputTile, sums: Sequence[Accumulator]) -> Expr:
         """A group's last tile is often so short that a warpgroup can leave its products out."""
         scheduler = self.scheduler
-        if not (
-            isinstance(tile, GroupTile) and isinstance(scheduler, GroupedRaster) and known(self.f.is_wgmma)
-        ):
+        if not (isinstance(tile, GroupTile) and isinstance(scheduler, GroupedRaster)):
             return TRUE
         if (needed := scheduler.reaches(tile, sums[0].row)) is not TRUE and not self.c.promotes:
             for acc in sums:
@@ -254,8 +256,11 @@ class ContractionProgram(TileProgram):
         # So does fma, whose blocks start early, on the first SMs that a repacking launch leaves.
         starts_early = self.f.by_fma and self.target.has("dependent_launch")
         crowds = any_of(*(x.repacks & starts_early for x in self.operands))
-        uneven = ((converts & (per_sm > 1)) | crowds) & (per_sm < room)
-        return work + Work(tiles_per_sm=select(uneven, 1, 0), reloads=select(converts, 1, 0))
+        uneven = ((converts & work.runs_ahead & (per_sm > 1)) | crowds) & (per_sm < room)
+        in_flight = work.stages * work.rows * BANK_LINE_BYTES
+        return work + Work(
+            tiles_per_sm=select(uneven, 1, 0), reloads=select(converts, 1, 0), in_flight=in_flight
+        )
 
     def live_registers(self) -> tuple[Part, ...]:
         """The allowances are the most that NVRTC 13.0 was seen to need."""

@@ -63,7 +63,7 @@ def test_every_target_gets_a_kernel_unless_it_lacks_the_type(target, dtype):
     [
         ("h100", "bf16", {}),
         ("h100", "f16", {"tile_m": 128, "tile_n": 256, "cluster_m": 2}),
-        ("h100", "bf16", {"family": "wgmma", "load_a": "async", "store": "tma"}),
+        ("h100", "bf16", {"family": "wgmma", "load_a": "async", "store": "tma", "swap": 0}),
         ("a100", "f16", {}),
         ("l40s", "bf16", {"swizzle": 0, "padding": 16, "store": "staged", "reuse_shared": 0}),
         ("l40s", "f32", {}),
