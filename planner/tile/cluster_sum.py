@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tileproof.constraints.expr import Expr, implies, lift, round_up, select
+from tileproof.constraints.expr import Expr, implies, lift, maximum, round_up, select
 from tileproof.constraints.layout import Digit, Layout
 from tileproof.constraints.rule import Part, Rule
 from tileproof.planner.ir.memory import MBARRIER_BYTES, Address, Fragment
@@ -61,6 +61,7 @@ class ClusterSum(TilePart):
         held = select(
             evenly, self.tile_results, round_up(t.roles.consumer_warps, self.blocks) * self.warp_results
         )
+        held = maximum(held, self.tile_results)  # no more, but the solver knows it sooner
         self.nbytes = select(self.when, held * (PARTIAL_BYTES * self.sums), 0)
         barrier = Part("their barrier", select(self.when, MBARRIER_BYTES, 0))
         t.shared = t.shared.then("inbox", Part("sums from the cluster", self.nbytes), CHUNK_BYTES)
