@@ -44,6 +44,8 @@ class Rule:
     """Rules that this one cannot be broken without. It stays because it names the cause better."""
     definition: bool = False
     """It only fixes what a field means, so no kernel corresponds to breaking it."""
+    yields: bool = False
+    """A preference that `plan` gives up wherever it would cost time, as it does a pruning rule."""
 
     def when(self, condition: ExprLike) -> Rule:
         """The same rule, binding only where `condition` holds."""

@@ -91,7 +91,9 @@ def attention_model(op: Attention, target: Target) -> Formulation:
         math_clocks = block.clocks(t.qk, pairs * t.dim_qk) + block.clocks(t.pv, pairs * t.dim_v)
         loaded = t.tile_kv * (t.dim_v + t.dim_qk) * size
         steps, stored = ceil_div(op.size("seq_kv"), t.tile_kv * split_kv), t.tile_q * t.dim_v * out_size
-        return block.loop(items, steps, loaded, stored, math_clocks) + Work(scores=pairs)
+        moves = select(t.p_in_shared, 1, 0)
+        own = Work(scores=pairs, shared_bytes=moves * pairs * (2 * size), barriers=moves)
+        return block.loop(items, steps, loaded, stored, math_clocks) + own
 
     return block.model(
         op,

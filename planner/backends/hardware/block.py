@@ -147,6 +147,7 @@ class Block:
     ) -> Formulation:
         limits, live = self.target.limits, (*live, Part("addresses", lift(_ADDRESS_REGISTERS)))
         needed = total(part.amount for part in live)
+        spills = Work(spilled_registers=maximum(needed - self._budget, 0))
         largest = maximum(
             lift(workspace_elements) - 1, *(tensor.last_offset for tensor in op.largest_tensors.values())
         )
@@ -180,7 +181,7 @@ class Block:
                 "workspace_bytes": lift(workspace_bytes),
             },
             rules=every,
-            build_cost=lambda: Cost(predict(work(), self.target)),
+            build_cost=lambda: Cost(predict(work() + spills, self.target)),
             regions=shared.regions,
             derived={**self.tiling.derived, **derived, "live_registers": needed},
             guarantees=tuple(rule for rule in guarantees if ~rule.holds is not FALSE),

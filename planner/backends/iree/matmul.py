@@ -193,14 +193,19 @@ class _Product:
     def accumulators(self) -> Expr:
         return ceil_div(self.warp_m * self.warp_n, self.target.warp_size)
 
-    def _no_scratch(self) -> Rule:
-        """The limits are the largest counts that compiled without scratch memory."""
+    @property
+    def _most_accumulators(self) -> Expr | int:
+        """The largest counts that compiled without scratch memory."""
         bias, activation = self.op.bias or self.op.accumulates, self.op.activation
+        return _MOST_ACCUMULATORS[activation] if bias or activation else select(self.ragged, 128, 256)
+
+    def _no_scratch(self) -> Rule:
         sentence = (
             "IREE unrolls the epilogue; past this many accumulators it passes them through scratch memory."
         )
-        most = _MOST_ACCUMULATORS[activation] if bias or activation else select(self.ragged, 128, 256)
-        return limit("no_scratch", "preference", sentence, self.accumulators, most, "registers")
+        return limit(
+            "no_scratch", "preference", sentence, self.accumulators, self._most_accumulators, "registers"
+        )
 
     def live_registers(self) -> tuple[Part, ...]:
         """Per lane. The terms for IREE's copies are bounds on what its compiled kernels used."""
@@ -224,10 +229,14 @@ class _Product:
         loaded = total(tile.rows * tile.row_bytes for tile in self.tiles)
         stored = self.tile_m * self.tile_n * select(split, 4, out_size)
         steps = ceil_div(self.slice_k, self.tile_k)
+        ways = (
+            x.bank_ways(self.padding, group.swizzle, self.instruction, self.target) for x in self.operands
+        )
         return group.loop(self.grid, steps, loaded, stored, self.live_registers(), self.shared.end) + Work(
             math_clocks=self.instruction.clocks(self.tile_m * self.tile_n * self.tile_k, self.target),
-            shared_bytes=read
-            * self.operands[0].bank_ways(self.padding, group.swizzle, self.instruction, self.target),
+            shared_bytes=read * maximum(*ways),
+            # What scratch memory costs has not been measured, so it is charged as a spill.
+            spilled_registers=maximum(self.accumulators - self._most_accumulators, 0),
             barriers=lift(2),
             dram_bytes=self.batch * (self.m + self.n) * self.k * self.bits // 8 + self.outputs * out_size,
             passes=select(split, 1, 0) + select(repeats > 0, 2, 0),

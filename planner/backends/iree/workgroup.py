@@ -58,11 +58,15 @@ class Workgroup:
         held = minimum(live, self.registers)
         return resources.occupancy(self.target.limits, self.target.warp_size, self.warps, held, shared)
 
+    def _usable(self, live: Sequence[Part]) -> Expr:
+        """IREE's kernels keep only accumulators, the first of `live`, in the accumulation registers."""
+        return minimum(self.registers, _VECTOR_REGISTERS + live[0].amount)
+
     def loop(
         self, grid: Expr, steps: Expr, loaded: Expr, stored: Expr, live: Sequence[Part], shared: Expr
     ) -> Work:
         needed = total(part.amount for part in live)
-        resident, spilled = self.resident(needed, shared), maximum(needed - self.registers, 0)
+        resident, spilled = self.resident(needed, shared), maximum(needed - self._usable(live), 0)
         launch = {"blocks": grid, "resident": resident, "warps": self.warps, "stages": self.stages}
         return plain_loop(self.target, **launch, steps=steps, loaded=loaded, stored=stored) + Work(
             spilled_registers=spilled
@@ -97,9 +101,7 @@ class Workgroup:
         pruning: Iterable[Rule],
     ) -> Formulation:
         needed = total(part.amount for part in live)
-        # IREE's kernels keep only accumulators, the first of `live`, in the accumulation registers.
-        usable = minimum(self.registers, _VECTOR_REGISTERS + live[0].amount)
-        spills = resources.no_spills(needed, usable, live)
+        spills = resources.no_spills(needed, self._usable(live), live)
         return Formulation(
             sizes=op.sizes,
             fields=self.fields.all,

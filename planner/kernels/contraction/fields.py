@@ -229,7 +229,9 @@ class ContractionFields:
         able = self.t.target.has("tma") and not self.by_fma and c.groups is None
         self.prefetch = fields.one_of("prefetch", PREFETCHES, meaning, PREFETCHES[: 3 if able else 1], False)
         meaning = "The widest XOR swizzle of a shared tile, in bytes; a narrower tile takes less."
-        self.swizzle = fields.one_of("swizzle", (128, 64, 32, 0), meaning, (128, 0), False)
+        # mma.sync reads a turned tf32 tile one element at a time, and only then from distinct banks.
+        turned = c.multiplied_dtype == "tf32" and any(x.is_stored and x.along_side for x in self.sources)
+        self.swizzle = fields.one_of("swizzle", (128, 64, 32, 0), meaning, (128, *[32] * turned, 0), False)
         self.padding = fields.number(
             "padding", 0, 1024, (0, 16), "Bytes after each unswizzled shared row.", False
         )

@@ -35,7 +35,7 @@ def scopes(question: Question, space: Space, pruning: Sequence[Expr]) -> Iterato
     The usual values give way first, and preferences only if no schedule keeps them.
     """
     sure = holding(question.requirements, question.rules, question.model.guarantees)
-    preferences = holding(question.preferences)
+    preferences = holding(rule for rule in question.preferences if not rule.yields)
     usual = usual_values(question, space)
     yield Scope([*sure, *preferences], usual)
 

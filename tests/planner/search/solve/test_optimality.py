@@ -13,6 +13,8 @@ from tileproof.constraints.rule import pruning
 from tileproof.planner.search.question import Question
 from tileproof.planner.search.solve.ranking import ranked_plans
 
+DECODE = tp.Attention(batch=1, heads=32, seq_q=1, seq_kv=4661, head_dim=80, dtype="bf16")
+
 
 def test_no_pin_among_the_searched_schedules_beats_an_optimum():
     optima = 0
@@ -59,3 +61,18 @@ def test_decoding_takes_little_work():
         budget, start = Budget(1), time.process_time()
         assert tp.plan(op, rng.choice(("l40s", "h100", "a100")), budget=budget).status == "optimal"
         assert budget.used < 0.5 and time.process_time() - start < 2
+
+
+@pytest.mark.parametrize(
+    ("op", "target", "lowering", "pin"),
+    [
+        (tp.Matmul(m=182, n=2048, k=1856, batch=4, dtype="tf32"), "l4", None, {"load_b": "async"}),
+        (DECODE.replace(seq_q=16, seq_kv=384, head_dim=256), "mi355x", None, {"tile_kv": 64}),
+        (DECODE, "l40s", "hardware", {"tile_q": 16, "warps": 4}),
+    ],
+    ids=["bank conflicts", "spills", "scores across warps"],
+)
+def test_a_pin_gains_nothing_by_what_a_preference_avoids(op, target, lowering, pin):
+    best = tp.plan(op, target, lowering=lowering)
+    assert best.status == "optimal"
+    assert tp.plan(op, target, lowering=lowering, where=pin).predicted_us >= best.predicted_us
