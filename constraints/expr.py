@@ -366,6 +366,8 @@ def _mul(a: Expr, b: Expr) -> Expr:
             return a
         if a.op == "mul" and a.args[1].is_const:
             return a.args[0] * (a.args[1].lo * b.lo)
+    if a.op == b.op == "select" and a.args[0] is b.args[0]:  # or both could seem small at once
+        return select(a.args[0], a.args[1] * b.args[1], a.args[2] * b.args[2])
     corners = (a.lo * b.lo, a.lo * b.hi, a.hi * b.lo, a.hi * b.hi)
     hi = max(corners)
     if a.op == "div" and a.args[1] is b:  # or each rounding to a unit that varies would multiply the bound
@@ -494,6 +496,8 @@ def implies(condition: ExprLike, consequence: ExprLike) -> Expr:
 def select(condition: ExprLike, if_true: ExprLike, if_false: ExprLike) -> Expr:
     test, a = _bool(condition), lift(if_true)
     b = _of_sort(if_false, a.sort)
+    a = a.args[1] if a.op == "select" and a.args[0] is test else a
+    b = b.args[2] if b.op == "select" and b.args[0] is test else b
     if test.is_const or a is b:
         return b if test is FALSE else a
     if a.sort == "bool":

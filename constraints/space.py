@@ -104,7 +104,7 @@ class Space:
 
     def least(self, conditions: Sequence[Expr], objectives: Sequence[Expr]) -> Values | None:
         """The schedule that is least in `objectives`, compared in order, at the largest sizes."""
-        outcome = self.solve(conditions, {}, objectives, _FIRST_TRY)
+        outcome = self.solve(conditions, {}, objectives, _FIRST_TRY if objectives else _FIRST_TRY / 4)
         if outcome.decided:
             return outcome.values if outcome.found else None
         # Now and then the wide domains hide every solution. Among the searched values one is soon found,

@@ -40,7 +40,7 @@ class Floors:
         self._simple = [each for each in conditions if len(variables_of(each)) <= _FEW_VARIABLES]
         share = min(_MOST_CELLS_OF_ALL_NODES / (nodes * _CELLS), 1)
         sizes = np.cumprod([float(len(var.domain)) for var in candidates])
-        candidates = candidates[: np.count_nonzero(sizes <= _MOST_COMBINATIONS)]
+        candidates = candidates[: int(np.count_nonzero(sizes <= _MOST_COMBINATIONS))]
 
         axes = self._axes(candidates, _CELLS * share)
         # NumPy is quickest with the longest axes last.

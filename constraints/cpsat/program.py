@@ -17,7 +17,7 @@ from tileproof.constraints.outcome import Budget, SolverError, Status
 _LARGEST = 2**62 - 2
 LARGEST_OBJECTIVE = 2**56
 _CONFLICTS_PER_UNIT, _DETERMINISTIC_TIME_PER_UNIT = 7000, 1 / 3  # what takes about a second on these models
-_LEAST_CHARGE = 0.001
+_LEAST_CHARGE, _UNITS_BEFORE_PRESOLVE = 0.001, 0.025
 _FIRST_SECONDS_IN_ORDER = 0.7  # creeping takes about 350 MB a second
 _MOST_STEPS_PER_BRANCH = 5000  # a sound search takes about a hundred
 _STATUS: Mapping[Any, Status] = {
@@ -74,7 +74,7 @@ class Program:
         self._unread: list[str] = []
         self._write = self._unread.append
         self._bounds: list[tuple[int, int]] = []
-        self._total = 0
+        self._total, self._presolves = 0, False
         self.true = self.variable(1, 1)
 
     @property
@@ -199,7 +199,16 @@ class Program:
         if not self._proto.merge_text_format("".join(self._unread)):
             raise SolverError("CP-SAT cannot read the model")
         self._unread.clear()
-        return self._watched(budget, in_order)
+        # Presolving takes several times as long as most searches, so it waits for one that proves hard.
+        self._presolves = False
+        status, solution = self._watched(budget if first else budget.part(_UNITS_BEFORE_PRESOLVE), in_order)
+        if first or status in ("optimal", "infeasible") or budget.exhausted:
+            return status, solution
+        self._presolves = True
+        later, better = self._watched(budget, in_order)
+        if later == "optimal" or not solution or (better and goal.at(better) < goal.at(solution)):
+            return later, better
+        return status, solution
 
     def _watched(self, budget: Budget, in_order: bool) -> tuple[Status, list[int]]:
         """CP-SAT looks at its count only between propagations, so only a clock can end one that creeps."""
@@ -235,7 +244,10 @@ class Program:
         if len(self._proto.search_strategy):
             searches = sat.SatParameters
             parameters.search_branching = searches.FIXED_SEARCH if in_order else searches.PARTIAL_FIXED_SEARCH
-            parameters.cp_model_presolve = parameters.new_linear_propagation = False
+            parameters.new_linear_propagation = False
+        parameters.cp_model_presolve = self._presolves
+        parameters.max_presolve_iterations, parameters.cp_model_use_sat_presolve = 1, False
+        parameters.presolve_inclusion_work_limit = parameters.merge_at_most_one_work_limit = 0
         solver.set_parameters(parameters)
         response = budget.run(lambda: solver.solve(self._proto), solver.stop_search, seconds)
         if response.status not in _STATUS:

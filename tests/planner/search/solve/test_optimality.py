@@ -67,7 +67,12 @@ def test_decoding_takes_little_work():
     ("op", "target", "lowering", "pin"),
     [
         (tp.Matmul(m=182, n=2048, k=1856, batch=4, dtype="tf32"), "l4", None, {"load_b": "async"}),
-        (DECODE.replace(seq_q=16, seq_kv=384, head_dim=256), "mi355x", None, {"tile_kv": 64}),
+        (
+            tp.Attention(batch=1, heads=32, seq_q=16, seq_kv=384, head_dim=256, dtype="bf16"),
+            "mi355x",
+            None,
+            {"tile_kv": 64},
+        ),
         (DECODE, "l40s", "hardware", {"tile_q": 16, "warps": 4}),
     ],
     ids=["bank conflicts", "spills", "scores across warps"],
