@@ -13,6 +13,7 @@ from tileproof.planner.tile.schedulers import OutputTile, Raster
 from tileproof.planner.tile.windows import Window
 
 _MOST_STEPS_APART = 3  # enough for TMA to read one piece before the next is staged
+_NARROWEST = 96
 _MOST_INSTRUCTIONS = 6  # that finish a result: a bias, scales and relu, but no exponential
 
 
@@ -49,7 +50,11 @@ class DeferredStore(TilePart):
         # Stores that are not deferred already overlap a long activation, and on an H100 do better.
         large = epilogue.tile[0] * epilogue.tile[1] >= 128 * 128
         pays = (roles.consumer_warps >= 8) & large & (epilogue.instructions_each <= _MOST_INSTRUCTIONS)
-        sentence = "A store is deferred only for large tiles on eight warps or more, with no long activation."
+        if epilogue.instruction:  # promoted sums would otherwise make room by narrow instructions
+            pays &= epilogue.instruction.width >= _NARROWEST
+        sentence = (
+            "A deferred store has a large tile and instruction, 8 warps or more and no long activation."
+        )
         yield Rule("useful_defer_store", "preference", sentence, implies(self.when, pays), definition=True)
 
     def work(self) -> Work:
