@@ -61,6 +61,7 @@ def summary(rows):
     statuses, seconds, megabytes, faults = zip(*rows, strict=True)
     counts = ", ".join(f"{count} {status}" for status, count in Counter(statuses).most_common())
     times = f"median {statistics.median(seconds):.3f} s, worst {max(seconds):.2f} s"
+    times += f", 99% within {sorted(seconds)[len(seconds) * 99 // 100]:.2f} s"
     return f"{counts}; {times}, peak {max(megabytes)} MB; faults: {dict(Counter(chain(*faults)))}"
 
 

@@ -25,7 +25,7 @@ Choices: TypeAlias = dict[Expr, Any]
 _CELLS, _DIVIDED, _PARTS = 20_000, 400, 5_000
 _MOST_CELLS_OF_ALL_NODES = 24_000_000
 _MOST_COMBINATIONS = 2**22
-_CONSTRAINTS, _CONSTRAINTS_IF_FAR, _FAR = 1000, 350, 1.12
+_CONSTRAINTS, _CONSTRAINTS_IF_FAR, _FAR = 1000, 380, 1.12
 _SHORT_AXIS = 256
 _FEW_VARIABLES = 6
 
@@ -113,6 +113,7 @@ class Floors:
         count = 0
         while due and count < _CONSTRAINTS:
             above, when, chosen, among = heapq.heappop(due)
+            count += 2  # a visit takes as long as two constraints, even if it finds none
             if depth := len(when):
                 if count > _CONSTRAINTS_IF_FAR and above > _FAR * floors[0]:
                     break
