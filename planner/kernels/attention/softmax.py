@@ -96,10 +96,10 @@ class Softmax(TilePart):
             self.row_scale[r] = choose(apply("abs", top[r]) < _COARSE, scale, exact)
 
     def exponentiate(self) -> None:
-        """Turns the scores into probabilities in place."""
+        """Turns the scores into probabilities in place, in the order in which they are then packed."""
         k, scores = self.k, self.scores.array
-        with k.unrolled("r", self.rows) as r, k.unrolled("c", self.cols) as c:
-            at = self._at(r, c)
+        with k.unrolled("at", len(scores)) as at:
+            r = self._ranked(0, at)[0]
             scores[at] = apply("exp2", self._exponent(scores[at], r))
             self.row_sum[r] = self.row_sum[r] + scores[at]
 
