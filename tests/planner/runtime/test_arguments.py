@@ -7,6 +7,7 @@ import pytest
 
 import tileproof as tp
 from tileproof import ir
+from tileproof.planner.analysis.simulator import sampling
 from tileproof.planner.backends.cuda import kernel as cuda_kernel
 from tileproof.planner.ir.signature import Signature, check_pointers
 
@@ -86,9 +87,11 @@ def test_simulate_returns_or_fills_the_output():
     assert kernel.simulate(X, Y, out=out) is out and np.array_equal(out, X + 1)
 
 
-def test_a_sampled_simulation_warns_and_marks_what_it_left_out():
-    kernel = tp.lower(tp.plan(tp.Matmul(m=4096, n=4096, k=4096, dtype="f16"), "h100"))
+def test_a_sampled_simulation_warns_and_marks_what_it_left_out(monkeypatch):
+    monkeypatch.setattr(sampling, "_WHOLE_LIMIT", 0.05)
+    monkeypatch.setattr(sampling, "_SAMPLE_BUDGET", 0.05)
+    kernel = tp.lower(tp.plan(tp.Matmul(m=2048, n=2048, k=256, dtype="f16"), "h100"))
     with pytest.warns(cuda_kernel.SampledSimulation, match="sample=False"):
-        out = kernel.simulate(np.ones((4096, 4096), np.float16), np.ones((4096, 4096), np.float16))
+        out = kernel.simulate(np.ones((2048, 256), np.float16), np.ones((256, 2048), np.float16))
     computed = ~np.isnan(out)
-    assert 0 < computed.mean() < 1 and (out[computed] == 4096).all()
+    assert 0 < computed.mean() < 1 and (out[computed] == 256).all()

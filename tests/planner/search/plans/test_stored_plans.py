@@ -16,7 +16,8 @@ VERSION_1 = Path(__file__).with_name("plan-version-1.json")
 
 @pytest.fixture(scope="module")
 def plan():
-    return tp.plan(tp.Matmul(m=tp.Range(1, 300), n=512, k=512, dtype="f16", bias=True), ["l40s", "a100"])
+    op = tp.Matmul(m=tp.Range(1, 300), n=512, k=512, dtype="f16", bias=True)
+    return tp.plan(op, ["l40s", "a100"], where={"tile_m": 64, "tile_n": 64, "tile_k": 64})
 
 
 def test_every_kind_of_plan_survives_json_and_pickle(plan):
