@@ -139,7 +139,7 @@ def _sample(grid: Grid, later: Sequence[Grid], memories: Mapping[str, GlobalMemo
     for tensor in grid.program.written[:1]:
         written = grid.region(tensor, True, candidates, (0,))
         assert written is not None
-        corners = written.low[:, ::size].copy()
+        corners = (written.low + written.high)[:, ::size]  # boxes ignore guards, and so may share one end
         for reader in later:  # tiles that differ only along an axis that one thread sums go together
             read = reader.region(tensor, False, Selection(np.array([0])), (0,))
             if read is not None:

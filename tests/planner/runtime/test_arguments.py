@@ -87,11 +87,14 @@ def test_simulate_returns_or_fills_the_output():
     assert kernel.simulate(X, Y, out=out) is out and np.array_equal(out, X + 1)
 
 
-def test_a_sampled_simulation_warns_and_marks_what_it_left_out(monkeypatch):
+@pytest.mark.parametrize("deferred", [0, 1])
+def test_a_sampled_simulation_warns_and_marks_what_it_left_out(deferred, monkeypatch):
+    monkeypatch.setattr(cuda_kernel, "SIMULATED_WHOLE", 2048 * 2048)
     monkeypatch.setattr(sampling, "_WHOLE_LIMIT", 0.05)
     monkeypatch.setattr(sampling, "_SAMPLE_BUDGET", 0.05)
-    kernel = tp.lower(tp.plan(tp.Matmul(m=2048, n=2048, k=256, dtype="f16"), "h100"))
+    where = {"defer_store": deferred, "grid_order": "persistent", "tile_m": 128, "tile_n": 128}
+    kernel = tp.lower(tp.plan(tp.Matmul(m=2048, n=2048, k=256, dtype="f16"), "h100", where=where))
     with pytest.warns(cuda_kernel.SampledSimulation, match="sample=False"):
         out = kernel.simulate(np.ones((2048, 256), np.float16), np.ones((256, 2048), np.float16))
     computed = ~np.isnan(out)
-    assert 0 < computed.mean() < 1 and (out[computed] == 256).all()
+    assert 0 < computed.mean() < 0.1 and (out[computed] == 256).all()
