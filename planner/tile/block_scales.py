@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from tileproof.constraints.expr import Expr, ceil_div, lift, total
+from tileproof.constraints.expr import Expr, ceil_div, total
 from tileproof.constraints.families.banks import by_case
 from tileproof.planner.ir.builder import Builder
 from tileproof.planner.operations.formulas.notation import Node, Read, product
@@ -33,15 +33,22 @@ class BlockScales:
             counts.append(by_case(runs, warp_cols // 4) if block else ceil_div(warp_rows, 8))
         return total(counts)
 
-    def work(self, depth: Axes, count: Expr) -> Work:
+    def work(self, depth: Axes, count: Expr, in_quads: Expr) -> Work:
         """Scales that lie along K are in the cache after the first step."""
         views = (self.value.views[read] for read in self.value.widths)
         misses = any(not depth.names & set(view.subscripts[-1].axes) for view in views)
-        return Work(reads_ahead=lift(misses), scales=count) if self.factors else Work()
+        return Work(reads_ahead=~in_quads & misses, scales=count) if self.factors else Work()
 
-    def start(self, k: Builder, acc: Accumulator, frame: Callable[[Expr], Frame]) -> None:
+    def in_quads(self, cols: Axes) -> bool:
+        """Whether the eight columns that four lanes hold share their scales."""
+        views = (self.value.views[read] for read in self.value.widths)
+        return all(
+            at.divisor % 8 == 0 for view in views for at in view.subscripts if cols.names & set(at.axes)
+        )
+
+    def start(self, k: Builder, acc: Accumulator, frame: Callable[[Expr], Frame], steps: Expr) -> None:
         """`frame` gives the output tile's at a step."""
-        self.ahead.start(k, acc.layout, acc.lane, lambda step: frame(step).shifted(acc.row, acc.col))
+        self.ahead.start(k, acc.layout, acc.lane, lambda step: frame(step).shifted(acc.row, acc.col), steps)
 
-    def advance(self, step: Expr, next_step: Expr) -> Finish | None:
-        return self.value.values(self.ahead.advance(step, next_step)) if self.factors else None
+    def advance(self, step: Expr) -> Finish | None:
+        return self.value.values(self.ahead.advance(step)) if self.factors else None

@@ -29,7 +29,7 @@ _THROUGH_SHARED = 13  # the instructions for each element that the cost of a con
 class FragmentConversion(TilePart):
     """Each thread computes its own elements of `value`, from those of `lead` in `packed`.
 
-    What else that reads is the same throughout an instruction's depth, and is loaded a step ahead.
+    What else that reads is the same throughout an instruction's depth, and is loaded ahead.
     """
 
     value: Pointwise
@@ -85,10 +85,10 @@ class FragmentConversion(TilePart):
             self.exponents = self.k.registers("exponents", "u32")
             bits, lane = _WHOLE[self.dtype][1] + 8 * (self.view.dtype == "i4"), as_value(self.k.lane, "u32")
             self.exponents[0] = shuffle(lane + bits * 0x10001, 1) - (lane ^ 1)
-        self.others.start(self.k, whole, self.k.lane, self.frame_at)
+        self.others.start(self.k, whole, self.k.lane, self.frame_at, work_tile.steps)
 
-    def advance(self, step: Expr, next_step: Expr) -> None:
-        self.given, self.here = self.others.advance(step, next_step), self.frame_at(step)
+    def advance(self, step: Expr) -> None:
+        self.given, self.here = self.others.advance(step), self.frame_at(step)
 
     def fragments(
         self, name: str, layout: Layout, slot: Expr, first: Expr, d: Expr, depth: int

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from tileproof.constraints.expr import Expr, ExprLike, lift
+from tileproof.constraints.expr import Expr, ExprLike, lift, minimum
 from tileproof.constraints.layout import Layout
 from tileproof.planner.ir.builder import Builder, RegisterArray
-from tileproof.planner.ir.values import Scalar, Value, apply, as_value, choose
+from tileproof.planner.ir.values import Scalar, Value, apply, as_value, choose, shuffle_idx
 from tileproof.planner.operations.formulas.notation import (
     Accumulated,
     Argument,
@@ -21,7 +21,7 @@ from tileproof.planner.operations.formulas.notation import (
 )
 from tileproof.planner.tile.axes import Axes, Frame, Position
 from tileproof.planner.tile.fragments import Accumulator, Finish, Piecewise
-from tileproof.planner.tile.reads import HeldRead, first_registers, widest
+from tileproof.planner.tile.reads import QUAD, HeldRead, first_registers, widest
 from tileproof.planner.tile.views import View
 
 # A minimax fit of log2 of the normal distribution's tail, highest power first. With it gelu is within
@@ -152,23 +152,41 @@ def _within(held: Finish, count: int, register: Expr) -> Value:
 
 
 class ReadsAhead:
-    """Reads that change from step to step, each loaded a step before it is used."""
+    """Reads that change from step to step, each loaded before it is used.
+
+    One step is often shorter than a load takes. So four lanes that need the same elements load four steps'.
+    """
 
     def __init__(self, value: Pointwise, wanted: Sequence[Read]) -> None:
         self.value, self.wanted = value, wanted
         self.held: dict[Read, HeldRead] = {}
 
-    def start(self, k: Builder, layout: Layout, lane: Expr, frame: Callable[[Expr], Frame]) -> None:
-        if self.wanted:
-            self.frame, self.held = frame, self.value.hold(k, layout, lane, frame(lift(0)), self.wanted)
+    def start(
+        self, k: Builder, layout: Layout, lane: Expr, frame: Callable[[Expr], Frame], steps: Expr
+    ) -> None:
+        if not self.wanted:
+            return
+        self.k, self.held = k, self.value.hold(k, layout, lane, frame(lift(0)), self.wanted)
+        self.turns = QUAD if all(held.is_same_in_quads for held in self.held.values()) else 1
+        self.frame = lambda first: frame(minimum(first + k.lane % self.turns, steps - 1))
+        self.arrived = {read: held.wide_registers("arrived") for read, held in self.held.items()}
         for held in self.held.values():
-            held.load()
+            held.load(self.frame(lift(0)))
 
-    def advance(self, step: Expr, next_step: Expr) -> dict[Node, Finish]:
+    def advance(self, step: Expr) -> dict[Node, Finish]:
         if not self.held:
             return {}
-        now, then = self.frame(step), self.frame(next_step)
-        found: dict[Node, Finish] = {read: held.copied(now) for read, held in self.held.items()}
-        for held in self.held.values():
-            held.load(then)
+        k, found = self.k, dict[Node, Finish]()
+        with k.when(step % self.turns == 0):
+            for read, held in self.held.items():
+                held.copy_to(self.arrived[read], self.frame(step))
+            for held in self.held.values():
+                held.load(self.frame(step + self.turns))
+        for read, held in self.held.items():
+            now = arrived = self.arrived[read]
+            if self.turns > 1:
+                now = held.wide_registers("now")
+                with k.unrolled("i", now.registers.count) as i:
+                    now[i] = shuffle_idx(arrived[i], k.lane // QUAD * QUAD + step % QUAD)
+            found[read] = partial(held.among, now)
         return found

@@ -1,15 +1,17 @@
 """The elements of a tensor that go with a thread's registers, each loaded once."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tileproof.constraints.expr import Expr, ExprLike, lift, maximum, minimum
 from tileproof.constraints.layout import Digit, Layout
-from tileproof.planner.ir.builder import Builder
+from tileproof.planner.ir.builder import Builder, RegisterArray
 from tileproof.planner.ir.values import Value, choose, shuffle
 from tileproof.planner.tile.axes import Frame
 from tileproof.planner.tile.views import View
+
+QUAD = 4  # the lanes that hold one row of a fragment
 
 
 def widest(view: View, vector: ExprLike) -> Expr:
@@ -110,13 +112,27 @@ class HeldRead:
     def __call__(self, register: Expr) -> Value:
         return self._element(lift(self.number(0, register)[1]), self.frame)
 
-    def copied(self, frame: Frame) -> Callable[[Expr], Value]:
-        """The same as f32, in registers that the next load leaves alone. The last one was of `frame`."""
-        copy = self.k.registers(f"{self.view.tensor.name}_now", "f32", self.loaded.registers)
+    @property
+    def is_same_in_quads(self) -> bool:
+        """Whether each four neighbouring lanes hold the same elements."""
+        digit = self.layout.lane[0]
+        side = int(digit.col != 0)
+        return digit.extent == QUAD and self._block(side) % max(_move(digit, side) * QUAD, 1) == 0
+
+    def wide_registers(self, name: str) -> RegisterArray:
+        """For its elements as f32."""
+        array = self.k.registers(f"{self.view.tensor.name}_{name}", "f32", self.loaded.registers)
+        array.fill(0)
+        return array
+
+    def copy_to(self, wide: RegisterArray, frame: Frame) -> None:
+        """The next load then leaves them alone. The last one was of `frame`."""
         with self.k.unrolled("i", self.loaded.registers) as i:
             # ptxas would put a plain move after the next load, and wait for that at once. A shuffle stays here.
-            copy[i] = shuffle(self._element(i, frame).to("f32"), 0)
-        return lambda register: copy[self.number(0, register)[1]]
+            wide[i] = shuffle(self._element(i, frame).to("f32"), 0)
+
+    def among(self, wide: RegisterArray, register: Expr) -> Value:
+        return wide[self.number(0, register)[1]]
 
     def _element(self, number: Expr, frame: Frame) -> Value:
         view = self.view

@@ -13,7 +13,6 @@ from tileproof.constraints.expr import (
     implies,
     lift,
     maximum,
-    minimum,
     select,
     total,
 )
@@ -132,7 +131,7 @@ class ContractionProgram(TileProgram):
             with feed.each_tile() as tile:
                 sums = [product.accumulator("acc") for product in self.products]
                 for scales, acc in zip(self.scales, sums, strict=True):
-                    scales.start(k, acc, lambda step: self._step_frame(tile, step))
+                    scales.start(k, acc, lambda step: self._step_frame(tile, step), tile.steps)
                 self.results.start(sums[0], tile)
                 needed = self._has_rows(tile, sums)
                 in_registers = list(filter(None, (x.start_fragments(tile, sums[0]) for x in self.operands)))
@@ -141,10 +140,9 @@ class ContractionProgram(TileProgram):
                     product.start_lag(acc, int(spare) // len(sums))
                 feed.start_steps()
                 with k.loop("step", tile.steps) as step:
-                    next_step = minimum(step + 1, tile.steps - 1)
-                    factors = [scales.advance(step, next_step) for scales in self.scales]
+                    factors = [scales.advance(step) for scales in self.scales]
                     for conversion in in_registers:
-                        conversion.advance(step, next_step)
+                        conversion.advance(step)
                     slot, refill = feed.acquire_early(self.stream, step)
                     if first.lag and not known(converts):
                         first.meanwhile = refill
@@ -249,7 +247,10 @@ class ContractionProgram(TileProgram):
         )
 
     def work(self) -> Work:
-        work = sum((each.work(self.f.depth, self._scale_count(each)) for each in self.scales), super().work())
+        f, work = self.f, super().work()
+        for each in self.scales:
+            in_quads = select(f.swap, lift(each.in_quads(f.rows)), lift(each.in_quads(f.cols)))
+            work += each.work(f.depth, self._scale_count(each), in_quads)
         # Converting keeps an SM's issue slots busy, so it shows in full where a free place gets one block more.
         converts, per_sm = any_of(*(x.in_registers for x in self.operands)), work.tiles_per_sm
         room = occupancy(self.target.limits, WARP, self.roles.warps, lift(_FEWEST_USED), self.shared.end)
