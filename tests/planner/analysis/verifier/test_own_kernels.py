@@ -7,6 +7,7 @@ from verified_families import simulated
 
 import tileproof as tp
 from tileproof.ir import ceil_div, size
+from tileproof.planner.analysis.verifier.concurrency import runs
 from tileproof.planner.ir import statements as s
 
 
@@ -89,7 +90,8 @@ def test_a_wrong_parity_is_found():
     assert simulated(module, report.findings[0].witness.sizes).kind in ("race", "deadlock", "uninitialized")
 
 
-def test_a_fault_that_needs_many_trips_is_never_called_proved():
+def test_a_fault_that_needs_many_trips_is_never_called_proved(monkeypatch):
+    monkeypatch.setattr(runs, "_SAMPLE_STEPS", 10_000)
     assert tp.verify(ping_pong(late_barrier=40)).status == "refuted"
     report = tp.verify(ping_pong(late_barrier=900_000))
     assert report.status == "unknown"
