@@ -34,7 +34,7 @@ def stage_binding(stage: str, axes: Mapping[str, tuple[Expr, Expr]]) -> Rule:
     return Rule(
         f"{stage}_binding",
         "hardware",
-        f"Every launched thread axis either indexes the writes of stage {stage} or guards them.",
+        f"In the {stage} phase, each thread axis indexes the writes or is guarded, so that none race.",
         all_of(*(implies(extent > 1, binding != UNBOUND) for extent, binding in axes.values())),
         detail=lambda value: "; ".join(
             f"{value(extent)} threads that differ only in {axis} write each element"

@@ -127,7 +127,7 @@ def register_rules(
         limit(
             "thread_registers",
             "hardware",
-            "A thread has no more registers than the instruction set can name.",
+            "A thread has no more registers than the GPU allows per thread.",
             registers,
             machine.registers_per_thread,
             "registers",
@@ -135,7 +135,7 @@ def register_rules(
         limit(
             "register_file",
             "hardware",
-            "A block's warps fit in the SM's register file, in whole allocation units of each partition.",
+            "A block's warps fit in the SM's register file, after the hardware's rounding of each warp.",
             needed,
             machine.registers_per_sm,
             "registers",
@@ -167,7 +167,7 @@ def role_register_rules(
         limit(
             "role_registers",
             "hardware",
-            "The roles' register budgets fit in the SM's register file; an increase that does not, hangs.",
+            "The warps' setmaxnreg counts fit in the SM's register file. Otherwise the kernel hangs.",
             needed,
             machine.registers_per_sm,
             "registers",
@@ -176,7 +176,7 @@ def role_register_rules(
         limit(
             "role_register_pool",
             "hardware",
-            "Roles only trade the registers that the block was launched with; taking more hangs.",
+            "After setmaxnreg, the warps hold no more registers in all than at launch. More would hang.",
             needed,
             at_launch,
             "registers",

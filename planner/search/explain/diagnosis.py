@@ -57,7 +57,7 @@ def diagnose(
     repairs = [_repair(question, space, relaxation, cores, fastest) for relaxation in relaxations]
     notes = []
     if not all(core.requirements for core in cores):
-        notes.append("no schedule can mend this; the operation, the target or the lowering must change")
+        notes.append("no schedule can fix this; the operation, the target or the lowering must change")
     elif hard and not relaxations and space.complete:
         notes.append(f"no repair keeps {', '.join(rule.id for rule in hard)}, and require() is never relaxed")
     if not space.complete:

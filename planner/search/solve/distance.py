@@ -31,7 +31,7 @@ def with_distance(plans: Iterator[Plan], question: Question, budget: Budget) -> 
                 best[place] = _best_us(question, sizes, us / _FAR, budget)
             if best[place] and us > _FAR * best[place]:
                 far.append(f"{us / best[place]:.1f} times as long at {place}")
-        warning = f"by the cost model it takes {' and '.join(far)} as a plan for that size; see dispatch"
+        warning = f"this plan is predicted to take {' and '.join(far)} as a plan for that size; see dispatch"
         yield replace(plan, warnings=(*plan.warnings, warning)) if far else plan
 
 
