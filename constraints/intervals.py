@@ -16,7 +16,7 @@ from tileproof.constraints.sums import monotone
 _EXACT, _ROUNDING, _LARGEST = 2**52, 2.0**-50, 2**500
 _CHOSEN, _OPEN, _LARGE = 1, 2, 4
 _WORTH_DROPPING = 2048
-_ONE_END = ("add", "sub", "mul", "min", "max", "div")
+_ONE_END = ("add", "sub", "min", "max", "div")
 _RISING = {"add": np.add, "min": np.minimum, "max": np.maximum, "and": np.logical_and, "or": np.logical_or}
 
 
@@ -56,9 +56,7 @@ class Intervals:
             op == "eq"
             and args[0].op == "var"
             and args[1].is_const
-            and args[0] not in self._places
-            and args[0].hi <= _EXACT
-            and args[0].lo >= -_EXACT
+            and self._kind(args[0]) & ~_CHOSEN == _OPEN
         ):
             forced.setdefault(args[0], []).append((where, self.least(args[1])))
         elif op in ("eq", "ne", "lt", "le"):
@@ -79,12 +77,9 @@ class Intervals:
         kind = 0 if node.op != "var" else _CHOSEN if node in self._places else _OPEN
         if node in self._forced:
             kind |= _CHOSEN | _OPEN
+        reads_once = node.op in _ONE_END or (node.op == "mul" and min(arg.lo for arg in node.args) >= 0)
         for arg in node.args:
-            if (
-                arg in kinds
-                or node.op not in _ONE_END
-                or (node.op == "mul" and min(each.lo for each in node.args) < 0)
-            ):
+            if arg in kinds or not reads_once:
                 self._shared.add(arg)
             kind |= (kinds[arg] if arg in kinds else self._kind(arg)) & ~_LARGE
             if arg.hi > _EXACT or arg.lo < -_EXACT:
@@ -137,7 +132,9 @@ class Intervals:
             return ~end(args[0], lower)
         a, b = args[-2:]
         if op == "mul" and a.lo >= 0 and b.lo >= 0:
-            return end(a, upper) * end(b, upper)
+            # Rounding outwards can pass zero, and two such ends would multiply to more than the least.
+            both_open = lower and self._kinds[a] & self._kinds[b] & _OPEN
+            return (np.maximum(end(a, upper), 0) if both_open else end(a, upper)) * end(b, upper)
         if op == "div":
             if self._kinds[b] & _OPEN and (simpler := monotone(node)) is not node:
                 return end(simpler, upper)

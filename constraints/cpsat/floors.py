@@ -10,6 +10,8 @@ import heapq
 import math
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from itertools import accumulate
+from operator import mul
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,43 +33,55 @@ _FEW_VARIABLES = 6
 
 
 class Floors:
-    """A grid takes the first of the candidates. Its lowest cells are then divided along the next ones."""
+    """A grid takes the first of the candidates. Its lowest cells are then divided along the next ones.
+
+    `nodes` is the problem's size: a large one gets fewer cells.
+    """
 
     def __init__(
         self, objective: Expr, conditions: Sequence[Expr], candidates: Sequence[Expr], nodes: int
     ) -> None:
         self._objective = objective
         self._simple = [each for each in conditions if len(variables_of(each)) <= _FEW_VARIABLES]
+        self._cells: Choices = {}
+        self._floors: Any = np.zeros(0)
         share = min(_MOST_CELLS_OF_ALL_NODES / (nodes * _CELLS), 1)
-        sizes = np.cumprod([float(len(var.domain)) for var in candidates])
-        candidates = candidates[: int(np.count_nonzero(sizes <= _MOST_COMBINATIONS))]
+        sizes = accumulate((len(var.domain) for var in candidates), mul)
+        candidates = candidates[: sum(size <= _MOST_COMBINATIONS for size in sizes)]
+        if axes := self._axes(candidates, _CELLS * share):
+            self._fill(axes, conditions)
+            self._refine(candidates[len(self._cells) :], _PARTS * share)
+        self.variables = list(self._cells)
 
-        axes = self._axes(candidates, _CELLS * share)
-        # NumPy is quickest with the longest axes last.
+    def _fill(self, axes: Sequence[Choices], conditions: Sequence[Expr]) -> None:
+        """Keeps the cells where the conditions may hold, lowest first."""
+        # NumPy is quickest with the longest axis last.
         grid = {var: row.reshape(-1, *[1] * at) for at, axis in enumerate(axes) for var, row in axis.items()}
         shape = tuple(map(_count, axes[::-1]))
         floors = np.broadcast_to(self._least(grid, conditions), shape).ravel()
         lowest = np.argsort(floors, kind="stable")[: np.count_nonzero(floors < math.inf)]
-        cells = {var: np.broadcast_to(row, shape).ravel()[lowest] for var, row in grid.items()}
-        self._cells, self._floors = cells, floors[lowest]
+        self._cells = {var: np.broadcast_to(row, shape).ravel()[lowest] for var, row in grid.items()}
+        self._floors = floors[lowest]
 
-        parts = {var: row[:_DIVIDED] for var, row in cells.items()}
-        for var in candidates[len(cells) :] if cells else ():
-            if _count(finer := self._divided(parts, var)) > _PARTS * share:
+    def _refine(self, further: Sequence[Expr], most: float) -> None:
+        """A cell that stays whole has the place -1 in the further variables."""
+        parts = {var: row[:_DIVIDED] for var, row in self._cells.items()}
+        for var in further:
+            if _count(finer := self._divided(parts, var)) > most:
                 break
             parts = finer
-        self.variables = list(parts)
-        if len(parts) > len(cells):
-            whole = {
-                var: cells[var][_DIVIDED:] if var in cells else np.full(len(self._floors[_DIVIDED:]), -1)
-                for var in parts
+        if len(parts) > len(self._cells):
+            floors, whole = (
+                np.broadcast_to(self._least(parts, ()), _count(parts)),
+                np.full(len(self._floors), -1),
+            )
+            self._cells = {
+                var: np.append(parts[var], self._cells.get(var, whole)[_DIVIDED:]) for var in parts
             }
-            self._cells = {var: np.concatenate([parts[var], whole[var]]) for var in parts}
-            of_parts = np.broadcast_to(self._least(parts, ()), _count(parts))
-            self._floors = np.concatenate([of_parts, self._floors[_DIVIDED:]])
+            self._floors = np.append(floors, self._floors[_DIVIDED:])
 
     def _axes(self, candidates: Sequence[Expr], most: float) -> list[Choices]:
-        """A variable shares the axis before it if the conditions allow few of their combinations."""
+        """A variable shares the axis before it if a condition ties them, or to lengthen the first."""
         axes: list[Choices] = []
         for var in candidates:
             more = [*axes, {var: np.arange(len(var.domain))}]

@@ -56,3 +56,8 @@ def test_floors_that_are_divided_and_cut_short_lose_no_optimum(monkeypatch):
         found = engine.solve(problem.conditions, domains=problem.domains, minimize=goals, ordered=True)
         expected = first_best(problem.conditions, problem.domains, goals)
         assert found.decided and (found.values, found.objective) == (expected or ({}, ())), seed
+
+
+def test_ends_that_round_past_zero_do_not_multiply_to_a_false_bound():
+    x, y = choice("x", (1, 2**60)), choice("y", (1, 2**60))
+    assert Intervals({x: np.array([1]), y: np.array([1])}).least((2**60 - x) * (2**60 - y)) <= 0
