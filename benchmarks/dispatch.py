@@ -38,7 +38,7 @@ def measure(kernel, m, n, k):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--target", default="h100")
-    parser.add_argument("--within", type=float, default=0.08)
+    parser.add_argument("--within", type=float, default=0.04)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, required=True)
     arguments = parser.parse_args()

@@ -10,7 +10,7 @@ from tileproof.constraints.expr import FALSE, Expr, ExprLike, lift, maximum, min
 from tileproof.constraints.families.banks import BANK_BYTES
 from tileproof.targets.target import Target
 
-_SCHEDULERS = 4  # an SM's, each with its own tensor core
+SCHEDULERS = 4  # an SM's, each with its own tensor core
 _L2_SHARE = 6  # L2 keeps two copies of a line, and must hold the last launch's data, this one's and the next
 _NONE = lift(0)
 
@@ -289,9 +289,9 @@ def _step(w: Work, target: Target, c: Mapping[str, Expr], load: Expr) -> tuple[E
     """For how long a step keeps the SM busy, how long it takes a block on its own, and its wait for a slot."""
     mma = c["legacy_mma_permille" if "wgmma" in target.instruction_sets else "mma_permille"]
     pace = select(w.is_wgmma, c["wgmma_permille"], select(w.is_fma, c["fma_permille"], mma))
-    schedulers = minimum(maximum(w.warps, 1), _SCHEDULERS)
+    schedulers = minimum(maximum(w.warps, 1), SCHEDULERS)
     shared = w.shared_bytes // (target.limits.banks * BANK_BYTES) * c["shared_permille"]
-    products = maximum(w.math_clocks * _SCHEDULERS // schedulers * pace, shared) // target.rates.clock_mhz
+    products = maximum(w.math_clocks * SCHEDULERS // schedulers * pace, shared) // target.rates.clock_mhz
     products += (
         w.statistics * c["statistics_ps"]
         + w.reread // 1024 * c["reread_ps_per_ki"]
@@ -303,7 +303,7 @@ def _step(w: Work, target: Target, c: Mapping[str, Expr], load: Expr) -> tuple[E
         + w.rescaled * c["rescale_ps_per_ki"]
         + w.converted * c["convert_ps_per_ki"]
     )
-    pointwise = pointwise // 1024_000 * _SCHEDULERS // schedulers
+    pointwise = pointwise // 1024_000 * SCHEDULERS // schedulers
     hidden = minimum(products, pointwise)
     compute = maximum(products, pointwise) + hidden * c["issue_permille"] // 1000 + c["step_ns"]
     busy = _overlapped(compute, load, c["load_overlap_permille"])
@@ -311,7 +311,7 @@ def _step(w: Work, target: Target, c: Mapping[str, Expr], load: Expr) -> tuple[E
 
     exposed = c["exposed_permille"] * select(w.overlaps, c["overlap_permille"], 1000) // 1000
     exposed = exposed * select(w.takes_turns, c["ping_pong_permille"], 1000) // 1000
-    company = maximum(w.warps // _SCHEDULERS, 1)
+    company = maximum(w.warps // SCHEDULERS, 1)
     delays = w.barriers * c["barrier_ns"] + hidden * exposed // 1000 // company
     delays += select(w.is_wgmma, 0, c["fragment_ns"] // company)
     # A slot is loaded, waited for, and then held for two turns before it can be loaded again.

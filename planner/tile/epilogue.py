@@ -211,7 +211,7 @@ class Epilogue(TilePart):
         k, tile, warps, team = self.k, self.staging, int(self.t.roles.consumer_warps), self._team
         together, turns, member = team // WARP, int(tile.slots) // warps, k.thread % team
         own, by_tma = k.warp % warps // together, known(self.path) == "tma"
-        meet = k.warp_barrier if team == WARP else partial(k.barrier, own + _TEAM_BARRIER, team)
+        meet = k.warp_barrier if team == WARP else partial(self._meet, own)
         slot = k.let(
             "staging_slot", (own * turns + (turns - 1 if alone else piece // together % turns)) * together
         )
@@ -247,6 +247,12 @@ class Epilogue(TilePart):
             for at, window in enumerate(windows):
                 k.tma_store(self._map, window.coords(0, 0), tile.corner(slot + at, 0, 0))
             k.tma_store_commit()
+
+    def _meet(self, warpgroup: Expr) -> None:
+        """A barrier whose number varies would take all 16, and an SM has only 64."""
+        for number in range(warpgroup.hi + 1):
+            with self.k.when(warpgroup == number):
+                self.k.barrier(_TEAM_BARRIER + number, self._team)
 
     def drain(self) -> None:
         """Shared memory must outlive the TMA stores that read it."""

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tileproof.constraints.expr import Expr, lift, select
+from tileproof.constraints.expr import Expr, lift, maximum, round_up, select
 from tileproof.constraints.layout import Layout
 from tileproof.planner.ir.builder import RegisterArray
 from tileproof.planner.ir.values import Function, Value, apply, as_value, choose, pack, shuffle
 from tileproof.planner.operations.formulas.notation import Call, Node, Number, Read
 from tileproof.planner.tile.axes import Frame
-from tileproof.planner.tile.cost import Work
+from tileproof.planner.tile.cost import SCHEDULERS, Work
 from tileproof.planner.tile.fragments import Finish
 from tileproof.planner.tile.pointwise import Pointwise, ReadsAhead, evaluate
 from tileproof.planner.tile.program import TilePart
@@ -70,9 +70,11 @@ class FragmentConversion(TilePart):
             self.when, self.packed.rows * self.packed.cols * self.view.packing * self.readers, 0
         )
         instructions = 4 if self.affine else 8 + self.value.instructions
+        warps = maximum(self.t.roles.consumer_warps, SCHEDULERS)
+        busiest = round_up(warps, SCHEDULERS)  # five warps take as long as eight
         # A warp's read of a pair for each lane takes a whole turn of the banks.
         return Work(
-            converted=elements * instructions // _THROUGH_SHARED,
+            converted=elements * instructions // _THROUGH_SHARED * busiest // warps,
             shared_bytes=elements * BANK_LINE_BYTES // 64,
         )
 

@@ -13,6 +13,7 @@ from tileproof.constraints.expr import (
     implies,
     lift,
     maximum,
+    minimum,
     select,
     total,
 )
@@ -43,6 +44,7 @@ from tileproof.planner.tile.tiles import BANK_LINE_BYTES, CHUNK_BYTES
 from tileproof.planner.tile.views import declare_views
 from tileproof.targets.target import Target
 
+_BYTES_PER_RELOAD = 11 * 1024  # an SM's share of memory in that time
 _LONG_GROUP = 384  # rows, on average
 _FEWEST_USED = 64  # registers of a thread that converts, whatever the schedule allows it
 
@@ -258,9 +260,11 @@ class ContractionProgram(TileProgram):
         starts_early = self.f.by_fma and self.target.has("dependent_launch")
         crowds = any_of(*(x.repacks & starts_early for x in self.operands))
         uneven = ((converts & work.runs_ahead & (per_sm > 1)) | crowds) & (per_sm < room)
+        # Nothing is converted until the first step of every resident block has come from memory.
+        waits = maximum(minimum(per_sm, self.blocks_per_sm) * work.l2_bytes // _BYTES_PER_RELOAD, 1)
         in_flight = work.stages * work.rows * BANK_LINE_BYTES
         return work + Work(
-            tiles_per_sm=select(uneven, 1, 0), reloads=select(converts, 1, 0), in_flight=in_flight
+            tiles_per_sm=select(uneven, 1, 0), reloads=select(converts, waits, 0), in_flight=in_flight
         )
 
     def live_registers(self) -> tuple[Part, ...]:

@@ -28,7 +28,7 @@ _MOST_CELLS = 400
 def dispatch(
     op: Operation,
     target: Targets,
-    within: float = 0.08,
+    within: float = 0.04,
     *,
     where: Where = (),
     lowering: str | None = None,

@@ -68,7 +68,7 @@ def dispatch(
     flags: Flags,
     within: Annotated[
         float, typer.Option(metavar="SHARE", help="How much slower than the best a plan may be.")
-    ] = 0.08,
+    ] = 0.04,
     solves: Annotated[int, typer.Option(metavar="N", help="Find the best schedule at up to N sizes.")] = 48,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the table as JSON.")
