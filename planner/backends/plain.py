@@ -128,7 +128,7 @@ def formula_model(op: Operation, restated: Restated, model_of: Callable[[Any], F
     rule = Rule(
         "plain_product",
         "lowering",
-        "The formula is a product that this lowering can write. Only the cuda lowering has every formula.",
+        "The formula is a plain matmul that this lowering supports. Only cuda supports every formula.",
         lift(not restated.obstacle),
         detail=lambda _: restated.obstacle,
         definition=True,

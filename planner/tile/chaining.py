@@ -35,7 +35,7 @@ class ChainedProduct(TensorCoreProduct):
         yield Rule(
             "pv_panels",
             "lowering",
-            "Where several wgmmas lie across the values' tile, each reads whole panels or stays inside one.",
+            "If several wgmmas span the V tile, each reads whole panels or stays inside one panel.",
             implies(
                 self.first.is_wgmma, (width % panel == 0) | (panel % width == 0) | (width == self.b.extent)
             ),

@@ -139,7 +139,7 @@ def needs_feature(target: Target, feature: Feature, words: str, used: ExprLike) 
     return Rule(
         f"has_{feature}",
         "hardware",
-        f"The GPU has {words}, where the schedule uses it.",
+        f"If the schedule uses {words}, the GPU supports that.",
         implies(used, target.has(feature)),
         detail=lambda _: f"{target.name} ({target.arch}) does not",
     )

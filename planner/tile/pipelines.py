@@ -68,7 +68,7 @@ class Pipeline(TilePart):
         yield Rule(
             "producer_issues_tma",
             "lowering",
-            "A block has producer warps exactly when it loads by TMA, and then loads every operand so.",
+            "With producer warps, every operand is loaded by TMA. Without them, none is.",
             all_of(*(implies(copy.when, (copy.path == "tma") == self.has_ring) for copy in copies)),
         )
 

@@ -80,14 +80,14 @@ class Roles:
             Rule(
                 "role_register_traders",
                 "lowering",
-                "Registers are traded between consumers and producers, so the block has both.",
+                "setmaxnreg moves registers from producers to consumers, so it needs producer warps.",
                 self.producer_warps > 0,
                 definition=True,
             ).when(self.trades_registers),
             limit(
                 "instruction_registers",
                 "hardware",
-                "A thread's registers hold one whole instruction, at launch too: the compiler cannot spill inside it.",
+                "One instruction's fragments fit in a thread's registers, before and after setmaxnreg.",
                 select(words > 1, words + _COMPILER_RESERVE, _FEWEST_REGISTERS),
                 minimum(self.registers, self.consumer_budget),
                 "registers",
@@ -109,9 +109,19 @@ def role_fields(
         fields.one_of("producer_warps", (0, 1, 2, 3, 4, 8), "Warps that only load.", producer_warps, False),
         fields.number("registers", 1, 1024, registers, "Registers per thread at launch, at most.", False),
         fields.number(
-            "producer_registers", 0, 512, producer_registers, "Producers' setmaxnreg, or 0.", False
+            "producer_registers",
+            0,
+            512,
+            producer_registers,
+            "Registers per producer thread after setmaxnreg; 0 for no setmaxnreg.",
+            False,
         ),
         fields.number(
-            "consumer_registers", 0, 512, consumer_registers, "Consumers' setmaxnreg, or 0.", False
+            "consumer_registers",
+            0,
+            512,
+            consumer_registers,
+            "Registers per consumer thread after setmaxnreg; 0 for no setmaxnreg.",
+            False,
         ),
     )

@@ -46,14 +46,14 @@ class _Threads:
     def __init__(self, fields: Fields, op: Product, tiling: ProductTiling, warps: Expr) -> None:
         self.tiling, self.warps, self.by_fma = tiling, warps, "fma" in tiling.first.offered
         widths, heights = ((16, 8, 32), (16, 8)) if self.by_fma else (range(32, 1025, 32), (1,))
-        self.x = fields.number("threads_x", 1, 32768, widths, "The block's x axis.", False)
-        self.y = fields.number("threads_y", 1, 1024, heights, "Its y axis.", False)
+        self.x = fields.number("threads_x", 1, 32768, widths, "Threads along the block's x axis.", False)
+        self.y = fields.number("threads_y", 1, 1024, heights, "Threads along the block's y axis.", False)
         self.count = self.x * self.y
         stages = {"load_a": op.layout("a"), "load_b": op.layout("b"), "compute": "mn", "store": "mn"}
         self.bound: dict[str, dict[str, tuple[Expr, Expr]]] = {stage: {} for stage in stages}
         for stage, (outer, inner) in stages.items():
             for axis, extent, loops in (("x", self.x, (inner, outer)), ("y", self.y, (outer, inner))):
-                meaning = f"The loop that thread {axis} takes in stage {stage}; auto follows the instruction."
+                meaning = f"The loop that threadIdx.{axis} indexes in the {stage} phase. auto: the instruction decides."
                 values, tried = (*loops, GUARD, UNBOUND, _AUTO), loops[:1] if self.by_fma else (_AUTO,)
                 var = fields.one_of(f"bindings.{stage}.{axis}", values, meaning, tried, False)
                 self.bound[stage][axis] = extent, var
@@ -80,11 +80,11 @@ class _Threads:
         yield Rule(
             "thread_tiles_cover",
             "hardware",
-            "The threads that compute along m and along n share out the tile's rows and columns evenly.",
+            "The threads along m divide the tile's rows evenly, and those along n its columns.",
             (self.tiling.tile_m % self.on("m") == 0) & (self.tiling.tile_n % self.on("n") == 0),
         )
         same = all_of(*(self.bound["store"][axis][1] == self.bound["compute"][axis][1] for axis in "xy"))
-        sentence = "A direct store is bound as the compute stage is, since a thread can only store its own registers."
+        sentence = "A direct store has the compute phase's bindings: a thread stores only its own registers."
         yield Rule(
             "store_from_registers", "hardware", sentence, implies(store == "direct", same), definition=True
         )
@@ -114,21 +114,28 @@ class _Product:
             fields.one_of("defer_store", (0, 1), meaning, (0,))
             self.tile_warps = select(own_tiles, minimum(block.consumers, 4), block.consumers)
         self.load = {
-            x: fields.one_of(f"load_{x}", block.paths, f"How {x.upper()} is read.", None, False) for x in "ab"
+            x: fields.one_of(
+                f"load_{x}",
+                block.paths,
+                f"How {x.upper()} is loaded: by tma, async copies or sync loads.",
+                None,
+                False,
+            )
+            for x in "ab"
         }
         self.vector = {
             x: block.widths(f"vector_{x}", self.bits, f"Elements per read of {x.upper()}.") for x in "ab"
         }
         self.vector_c = block.widths("vector_c", bits(op.out_dtype), "Elements per store, at most.")
-        meaning = "1 if a launch of its own first copies {} into aligned rows, which the main launch reads."
+        meaning = "1 if a separate launch first copies {} into aligned rows, which the main launch reads."
         self.repack = {
             x: number(f"repack_{x}", 0, 1, (0,), meaning.format(x.upper()), False) == 1 for x in "ab"
         }
         meaning = (
-            "The loops that grid x, y and z take; or all tiles on x, one each (flat) or in turn (persistent)."
+            "flat: a block per tile. persistent: blocks loop over tiles. Or the loops on grid x, y and z."
         )
         self.grid_order = fields.one_of("grid_order", _GRID_ORDERS, meaning, _GRID_ORDERS[:2], False)
-        meaning = "Rows of tiles that a flat or persistent grid finishes together, to share L2."
+        meaning = "Tiles are visited in groups of this many tile rows, so that they reuse L2."
         number("group_m", 1, 1024, (8,), meaning, False)
         self.threads = _Threads(fields, op, t, block.warps) if block.on_nvidia else None
         self.operands = [
@@ -284,7 +291,7 @@ def product_model(formula: FormulaOperation, target: Target) -> Formulation:
     op, obstacle = restated.product, restated.obstacle
     p = _Product(op, target, c if obstacle else None)
     p.tiling.sums = len(c.products)
-    sentence = "The rules say how the operands of a matmul may be read, and not those of another formula."
+    sentence = "The formula is a matmul. The hardware rules do not cover how other formulas load."
     known = Rule("matmul_operands", "hardware", sentence, lift(not obstacle), detail=lambda _: obstacle)
     block, loads = p.block, list(p.load.values())
     barriers = select(any_of(*(load == "tma" for load in loads)), 2 * block.stages, 0)

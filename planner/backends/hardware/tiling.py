@@ -160,7 +160,7 @@ class ProductTiling(Tiling):
         self.tile_n = number(
             "tile_n", 1, _LARGEST_TILE, _TILES, "Columns of the output that a block computes."
         )
-        self.tile_k = number("tile_k", 1, 4 * _LARGEST_TILE, depths, "Depth of one pipeline step.")
+        self.tile_k = number("tile_k", 1, 4 * _LARGEST_TILE, depths, "Elements of K in one step.")
         offered = instructions(target, self.dtype, op.tiled.acc_dtype, tensor_memory=True)
         if target.vendor == "nvidia" and self.dtype.startswith("mx"):  # it holds every MX value exactly
             offered |= instructions(target, "bf16", tensor_memory=True)
@@ -246,7 +246,7 @@ class _NvidiaAttention(AttentionTiling):
         )
         places = ("registers", "shared", "tensor_memory")
         self.q = fields.one_of("q_operand", places, "Where the first product reads the queries from.")
-        meaning = "Where the second reads the probabilities from; permuted is in registers, with the keys reordered."
+        meaning = "Where PV reads the probabilities from. permuted: from registers, with the keys reordered."
         self.p = fields.one_of("p_operand", (*places, "permuted"), meaning)
         self.q_in_shared, self.p_in_shared = self.q == "shared", self.p == "shared"
         self.warp_rows = lambda consumers: select(
@@ -272,7 +272,7 @@ class _NvidiaAttention(AttentionTiling):
             yield Rule(
                 f"{name}_operand_place",
                 "hardware",
-                "A left operand is in shared memory, or else in tensor memory for tcgen05 and in registers for others.",
+                "A left operand is in shared memory or registers; for tcgen05, shared or tensor memory.",
                 (place == "shared") | ((place == "tensor_memory") == product.in_tensor_memory),
             )
         if self.target.limits.tensor_memory_columns:
@@ -343,11 +343,15 @@ class _AmdAttention(AttentionTiling):
         rows = maximum(qk_m, pv_m)
         yield self._exists()
         yield divides(
-            "tile_q_instructions", "hardware", "A query tile is whole instructions.", rows, self.tile_q
+            "tile_q_instructions",
+            "hardware",
+            "`tile_q` is a multiple of the instruction's rows.",
+            rows,
+            self.tile_q,
         )
-        sentence = "Each wave owns whole instructions' rows of the scores."
+        sentence = "Each wave's rows of the scores are a multiple of the instruction's rows."
         yield divides("warp_rows", "hardware", sentence, warps * rows, self.tile_q).when(~self.p_in_shared)
-        sentence = "A key tile is whole instructions of both products."
+        sentence = "`tile_kv` is a multiple of the keys that each product's instruction takes."
         yield divides("tile_kv_instructions", "hardware", sentence, maximum(qk_n, pv_k), self.tile_kv)
 
         results: tuple[Callable[[Instruction], Layout], ...] = (lambda x: x.d.transposed(), lambda x: x.d)

@@ -85,8 +85,8 @@ class _Attention:
         odd = odd if odd <= 15 else 1
         warps = [count * odd for count in (4, 8, 2, 1) if count * odd <= 16]
         rows = [count * odd for count in (128, 256, 64, 32, 16) if count * odd <= 384]
-        self.tile_q = number("tile_q", 1, 4096, rows, "Queries of one workgroup.")
-        self.tile_kv = number("tile_kv", 1, 4096, (64, 128, 32, 16), "Keys in one step.")
+        self.tile_q = number("tile_q", 1, 4096, rows, "Queries in a block's tile.")
+        self.tile_kv = number("tile_kv", 1, 4096, (64, 128, 32, 16), "Keys in one step of the main loop.")
         widths = [op.head_dim_v]
         while widths[-1] >= 128 and widths[-1] % 32 == 0:
             widths.append(widths[-1] // 2)
@@ -130,13 +130,13 @@ class _Attention:
         yield self.qk.exists(self.target, op.dtype)
         yield plain_attention(op)
         rows = maximum(qk_m, pv_m)
-        sentence = "A query tile is whole instructions."
+        sentence = "`tile_q` is a multiple of the instruction's rows."
         yield divides("tile_q_instructions", "hardware", sentence, rows, self.tile_q).implied("warp_rows")
-        sentence = "Each wave owns whole instructions' rows of the scores."
+        sentence = "Each wave's rows of the scores are a multiple of the instruction's rows."
         yield divides("warp_rows", "lowering", sentence, group.warps * rows, self.tile_q)
-        sentence = "A key tile is whole instructions of both products."
+        sentence = "`tile_kv` is a multiple of the keys that each product's instruction takes."
         yield divides("tile_kv_instructions", "hardware", sentence, maximum(qk_n, pv_k), self.tile_kv)
-        sentence = "IREE does not pad a head, so {} is whole instructions."
+        sentence = "IREE does not pad a head, so {} is a multiple of the instruction's size."
         yield divides("iree_head_dim", "lowering", sentence.format("head_dim"), qk_k, op.head_dim)
         yield divides("iree_head_dim_v", "lowering", sentence.format("head_dim_v"), pv_n, self.tile_v)
         sentence = "IREE is given only whole key tiles; how it masks a partial one has not been confirmed."

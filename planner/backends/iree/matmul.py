@@ -61,8 +61,10 @@ class _Product:
         fields = Fields()
         number = fields.number
         depths = [nbytes * 8 // self.bits for nbytes in (128, 64, 32, 256)]
-        self.tile_m = number("tile_m", 1, _LARGEST_TILE, _TILES, "Rows of a workgroup's output tile.")
-        self.tile_n = number("tile_n", 1, _LARGEST_TILE, _TILES, "Columns of a workgroup's output tile.")
+        self.tile_m = number("tile_m", 1, _LARGEST_TILE, _TILES, "Rows of the output that a block computes.")
+        self.tile_n = number(
+            "tile_n", 1, _LARGEST_TILE, _TILES, "Columns of the output that a block computes."
+        )
         self.tile_k = number("tile_k", 1, 4 * _LARGEST_TILE, depths, "Elements of K in one step.")
         self.warp_m = number("warp_tile_m", 1, _LARGEST_TILE, (64, 128, 32, 16), "Rows of one wave's tile.")
         self.warp_n = number(
@@ -76,7 +78,15 @@ class _Product:
             number(f"cluster_{x}", 1, 16, (1,), f"Workgroups clustered along {x}.") for x in "mn"
         ]
         paths = ("sync", "async", "tma")
-        self.loads = [fields.one_of(f"load_{x}", paths, f"How {x.upper()} is read.", ("sync",)) for x in "ab"]
+        self.loads = [
+            fields.one_of(
+                f"load_{x}",
+                paths,
+                f"How {x.upper()} is loaded: by tma, async copies or sync loads.",
+                ("sync",),
+            )
+            for x in "ab"
+        ]
         self.vectors = {} if self.op.scale_block else {x: self._vector(fields, x) for x in "ab"}
 
     def _loads_directly(self) -> Expr:
@@ -172,9 +182,7 @@ class _Product:
             yield tiling.divides(
                 "split_k_slices", "lowering", "K splits into equal slices.", self.split_k, self.k
             )
-        sentence = (
-            "A slice of split-K is longer than one element or scale block, a loop that IREE would drop."
-        )
+        sentence = "A split-K slice has at least two elements or scale blocks, or IREE would drop its loop."
         shortest = 2 * (HARDWARE_BLOCK if op.scale_block else 1)
         yield limit("split_k_length", "lowering", sentence, shortest, self.slice_k, "elements").when(
             self.split_k > 1

@@ -45,7 +45,7 @@ class Workgroup:
         self.fields, self.target = fields, target
         self.warps = fields.number("warps", 1, 1024, warps, "Waves in a workgroup.")
         self.threads = self.warps * target.warp_size
-        self.stages = fields.number("stages", 1, 64, (2, 1), "Steps in flight, held in registers.")
+        self.stages = fields.number("stages", 1, 64, (2, 1), "Steps that are prefetched into registers.")
         meaning = "Bytes of an LDS row that are permuted together, or 0."
         self.swizzle = fields.one_of("swizzle", (0, 32, 64, 128, 256), meaning, (0,), False)
         meaning = "The signed width of an element's offset from its tensor's base."

@@ -37,11 +37,11 @@ class ContractionFields:
         self.grid_order = t.fields.one_of(
             "grid_order",
             GRID_ORDERS,
-            "The loops that grid x, y and z take; or all tiles on x, one each (flat) or in turn (persistent).",
+            "flat: a block per tile. persistent: blocks loop over tiles. Or the loops on grid x, y and z.",
             ("n,m,batch", "batch,n,m", "flat") if self.by_fma else ("persistent", "flat"),
             shapes_kernel=False,
         )
-        meaning = "Rows of tiles that a flat or persistent grid finishes together, to share L2."
+        meaning = "Tiles are visited in groups of this many tile rows, so that they reuse L2."
         self.group_m = t.fields.number("group_m", 1, 1024, (16, 4) if c.groups else (16, 8), meaning, False)
         loops = {f"load_{x.name}": x.layout for x in sources} | dict.fromkeys(
             ("compute", "store"), ("m", "n")
@@ -69,7 +69,7 @@ class ContractionFields:
             depths = [row_bytes // itemsize(c.multiplied_dtype) for row_bytes in (128, 64, 256, 512)]
         self.tile_m = number("tile_m", 1, _MAX_TILE, heights, "Rows of the output that a block computes.")
         self.tile_n = number("tile_n", 1, _MAX_TILE, widths, "Columns of the output that a block computes.")
-        self.tile_k = number("tile_k", 1, 65536, depths, "Depth of one pipeline step.")
+        self.tile_k = number("tile_k", 1, 65536, depths, "Elements of K in one step.")
         tma, trades = (target.has(feature) and not self.by_fma for feature in ("tma", "setmaxnreg"))
         # The solver branches in this order, and is quickest when the number of tiles is settled first.
         self._slices()
@@ -147,7 +147,7 @@ class ContractionFields:
         sides = []
         for dim in dims[::-1]:
             tried = [side for side in _BOX_SIDES if side < 2 * self.c.extent(dim).hi or dim is dims[0]]
-            meaning = f"The extent along {' and '.join(dim)} of the box that a tile's {what} form."
+            meaning = f"A tile's {what} form a box. This is its side along {' and '.join(dim)}."
             sides.append(self.t.fields.one_of(f"box.{dim[0]}", _BOX_SIDES, meaning, tried, False))
         return tuple(sides[::-1])
 
@@ -175,16 +175,16 @@ class ContractionFields:
         yield rule(
             "ping_pong_ring",
             "lowering",
-            "Warpgroups take tiles in turn only in a persistent grid, from a ring that a producer fills.",
+            "`ping_pong` needs a persistent grid and a producer warp.",
             self.has_ring & (self.grid_order == "persistent"),
         )
         if any(source.converts for source in self.sources):
-            sentence = "All consumers convert a shared tile together, so then they cannot take tiles in turn."
+            sentence = "`ping_pong` excludes converting in shared memory, which all consumers do together."
             yield Rule("ping_pong_unconverted", "lowering", sentence, implies(self.ping_pong, ~converts))
         yield rule(
             "useful_ping_pong",
             "preference",
-            "Tiles are taken in turn by two warpgroups, are at least 96 by 96, and have all of K.",
+            "`ping_pong` is used with two warpgroups, tiles of at least 96 by 96, and no split-K.",
             (consumers == 8) & (narrowest >= 96) & (self.split_k == 1),
         )
 
@@ -196,7 +196,11 @@ class ContractionFields:
             return fields.number(name, 1, 256, sizes, meaning, False)
 
         self.load = {
-            x: fields.one_of(f"load_{x}", ("tma", "async", "sync"), f"How {x.upper()} is read.")
+            x: fields.one_of(
+                f"load_{x}",
+                ("tma", "async", "sync"),
+                f"How {x.upper()} is loaded: by tma, async copies or sync loads.",
+            )
             for x in names
         }
         self.vector = {
@@ -207,7 +211,7 @@ class ContractionFields:
             )
             for x in self.sources
         }
-        meaning = "1 if a launch of its own first copies {} into aligned rows, which the main launch reads."
+        meaning = "1 if a separate launch first copies {} into aligned rows, which the main launch reads."
         self.repack = {
             x: fields.number(f"repack_{x}", 0, 1, (0, 1), meaning.format(x.upper())) == 1 for x in names
         }
@@ -221,11 +225,9 @@ class ContractionFields:
             if x.converts_fragments
         }
         if any(source.block_scales for source in self.sources):
-            meaning = "Scales per copy: by cp.async from 4 up. Beside TMA they are read in place instead."
+            meaning = "Scales per copy. 4 or more use cp.async. With TMA, scales are read from global memory."
             self.vector_scales = fields.one_of("vector_scales", (1, 2, 4, 8, 16), meaning, (4, 2, 1), False)
-        meaning = (
-            "Which steps' tiles are asked into L2 before the ring has room: none, the first few, or all."
-        )
+        meaning = "Which steps' tiles are prefetched into L2: none, the first few, or all."
         able = self.t.target.has("tma") and not self.by_fma and c.groups is None
         self.prefetch = fields.one_of("prefetch", PREFETCHES, meaning, PREFETCHES[: 3 if able else 1], False)
         meaning = "The widest XOR swizzle of a shared tile, in bytes; a narrower tile takes less."
@@ -251,7 +253,7 @@ class ContractionFields:
         yield pruning("wgmma_has_ring", "wgmma is fed by a producer warp.", implies(self.is_wgmma, ring))
         small = (self.warp_tile_m <= 64) & self.warp_tile_n.is_in((8, 16, 32, 64))
         powers = self.tile_n.is_in(_POWERS) & self.tile_m.is_in(_POWERS)
-        sentence = "With mma.sync, tiles are powers of two and a warp's share is small."
+        sentence = "With mma.sync, tiles are powers of two and warp tiles are small."
         yield pruning("mma_tiles", sentence, implies(self.is_mma, small & powers))
         sentence = "A persistent kernel has a producer warp."
         yield pruning("persistent_has_ring", sentence, implies(self.grid_order == "persistent", ring))
@@ -269,11 +271,11 @@ class ContractionFields:
         alone = implies(self.cluster_k > 1, (self.cluster_m == 1) & (self.cluster_n == 1))
         yield pruning("cluster_k_alone", "A cluster that adds slices of K does not multicast.", alone)
         if self.c.groups is None:
-            sentence = "The tiles in flight form a near square."
+            sentence = "`group_m` makes the tiles that run at the same time form roughly a square."
             yield pruning("square_group", sentence, self.group_m == select(self.tile_m > 128, 8, 16))
         *outer, inner = (extent.hi for extent in self.depth.extents)
         steps = ceil_div(ceil_div(inner, self.tile_k) * math.prod(outer), self.split_k)
-        sentence = "Only a ring, which runs ahead into the next tile, has more stages than steps."
+        sentence = "There are no more stages than steps, unless a ring loads ahead into the next tile."
         yield pruning("stages_within_steps", sentence, ring | (self.stages <= steps))
         trades = roles.producer_warps == 4
         yield pruning(

@@ -269,7 +269,7 @@ class Operand(TilePart):
         yield Rule(
             f"shared_rows_{name}",
             "lowering",
-            f"A shared row of {label} and its padding hold whole vectors: 16 bytes if swizzled or for tensor cores.",
+            f"Shared rows of {label} and their padding are whole vectors (16 bytes if swizzled or for tensor cores).",
             all_of(
                 staged.cols % vector == 0,
                 f.padding % (vector * self.size) == 0,
@@ -296,9 +296,7 @@ class Operand(TilePart):
     def _path_rules(self) -> Iterator[Rule]:
         name, label, source, lead = self.name, self.label, self.source, self.source.lead
         if not lead or not (source.is_stored or source.converts):
-            sentence = (
-                f"No tensor holds the tiles of {label} in rows, so a launch of its own first gathers them."
-            )
+            sentence = f"{label} is not contiguous in any tensor, so a separate launch must repack it first."
             yield Rule(f"gathered_{name}", "lowering", sentence, self.f.repack[name])
             return
         outer, inner = self._stored_axes
@@ -308,11 +306,11 @@ class Operand(TilePart):
             yield Rule(
                 f"tma_subscripts_{name}",
                 "hardware",
-                f"TMA copies {label} only if a tile is a box: of up to five axes, 256 long, in steps of up to 8.",
+                f"TMA needs a tile of {label} to be a box: at most 5 axes, sides of 256 and element strides of 8.",
                 implies(self.load == "tma", all_of(is_boxed, *reaches)),
             )
         if source.is_stored and is_boxed:
-            sentence = f"{label} is repacked only to turn it, or to make its rows start on 32-byte sectors."
+            sentence = f"{label} is repacked only to transpose it, or to align its rows to 32-byte sectors."
             useful = (
                 self.turns or (self.pitch * self.size).factor % SECTOR_BYTES != 0
             )  # at some size of a range
@@ -329,7 +327,7 @@ class Operand(TilePart):
         yield vector_alignment(
             "vector_alignment_scales", "scales", scales.vector, self.t.views[read].pitch, 1
         )
-        sentence = "A K tile's scales are a whole number of reads."
+        sentence = "A K tile's scales along one row are a multiple of `vector_scales`."
         yield divides("shared_rows_scales", "lowering", sentence, scales.vector, scales.tile.cols).when(
             scales.when
         )

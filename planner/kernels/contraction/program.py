@@ -213,14 +213,14 @@ class ContractionProgram(TileProgram):
 
     def rules(self) -> Iterator[Rule]:
         f = self.f
-        sentence = "Only plain rows are padded: not swizzled tiles, nor those that TMA writes or wgmma reads."
+        sentence = "A tile is not padded if it is swizzled, written by TMA or read by wgmma."
         yield Rule(
             "padding_unswizzled",
             "lowering",
             sentence,
             implies(f.padding > 0, all_of(*(x.staged.span == 0 for x in self.operands))),
         )
-        sentence = "Staging reuses the operands' bytes only where no TMA transfer can still be using them."
+        sentence = "`reuse_shared` is set only if no TMA copy can still be using the operands' bytes."
         yield Rule(
             "shared_lifetimes",
             "lowering",
@@ -232,7 +232,7 @@ class ContractionProgram(TileProgram):
             plain = ~f.has_ring & (f.store != "tma") & (f.cluster_k == 1)
             yield Rule("fma_plain_pipeline", "lowering", sentence, plain)
         if self.c.has_block_scales:
-            sentence = "A step's sums take one block scale, so a K tile lies inside a block of 128."
+            sentence = "Each step applies one block scale, so a K tile lies inside one scale block of 128."
             yield Rule("step_in_scale_block", "lowering", sentence, PROMOTED_TERMS % f.tile_k == 0)
         yield from f.ping_pong_rules(any_of(*(conversion.when for conversion in self.conversions)))
         yield from f.box_rules()

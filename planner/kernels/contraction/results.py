@@ -102,7 +102,7 @@ class Results(TilePart):
             )
             yield Rule("tma_subscripts_c", "hardware", sentence, f.store != "tma")
         if f.cols.is_box:
-            sentence = "A store's elements lie along the innermost side of the tile's box."
+            sentence = "The innermost side of the tile's box holds a whole number of vector stores."
             yield Rule("box_holds_vectors", "lowering", sentence, f.cols.box[-1] % f.vector_c == 0)
 
     @property

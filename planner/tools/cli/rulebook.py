@@ -194,10 +194,13 @@ and **H** `hardware` (on NVIDIA, on AMD or on both). A formula with
 _KINDS = {
     "hardware": ("Hardware rules", "These hold for any kernel on the GPU."),
     "lowering": ("Lowering rules", "These are limits of one code generator. Another kernel may break them."),
-    "preference": ("Preferences", "`plan` keeps these if it can. `check` only warns about them."),
+    "preference": (
+        "Preferences",
+        "`plan` [keeps these](explanations.md#what-optimal-means) if it can. `check` only warns.",
+    ),
     "pruning": (
         "Pruning rules",
-        "`plan` starts its search where these hold, and breaks one only for a faster schedule. `check` ignores them.",
+        "These decide ties: `plan` breaks one only for a faster schedule. `check` ignores them.",
     ),
 }
 
