@@ -1,5 +1,6 @@
 """The way of an operand from the user's tensors to the product: gathered or not, copied, and perhaps converted."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from tileproof.constraints.expr import (
     maximum,
     round_up,
     select,
+    total,
 )
 from tileproof.constraints.families import scaling
 from tileproof.constraints.families.banks import no_bank_conflicts
@@ -28,6 +30,7 @@ from tileproof.planner.tile.access import TMA_BOX_SIDE, Access, vector_alignment
 from tileproof.planner.tile.axes import Axes, Frame
 from tileproof.planner.tile.conversions import Conversion, Expansion, Rounding
 from tileproof.planner.tile.copies import SECTOR_BYTES, Copy
+from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.fragment_conversion import FragmentConversion
 from tileproof.planner.tile.fragments import Accumulator
@@ -42,6 +45,8 @@ from tileproof.targets.dtypes import itemsize
 
 if TYPE_CHECKING:
     from tileproof.planner.kernels.contraction.program import ContractionProgram
+
+_USUAL_SIDE = 128  # of a tile
 
 
 @dataclass(eq=False)
@@ -355,6 +360,16 @@ class Operand(TilePart):
 
         ways = maximum(product.bank_ways(tile), 1 if self.f.by_fma else self.copies[0].bank_ways())
         yield no_bank_conflicts(self.name, self.label, ways, cause)
+
+    def work(self) -> Work:
+        """The fewer blocks share a tile, the more of their requests miss L2. So the larger tensor is multicast."""
+        c = self.t.c
+        readers = math.prod(map(c.extent, c.cols if self.source.is_a else c.rows), start=lift(1))
+        if c.groups or readers.hi <= _USUAL_SIDE:
+            return Work()
+        asked = total(copy.step_work().l2_bytes for copy in self.copies)
+        missed = asked * (_USUAL_SIDE // 2) // maximum(readers, 4 * _USUAL_SIDE)
+        return Work(l2_bytes=select(readers > _USUAL_SIDE, missed, 0))
 
     def pruning(self) -> Iterator[Rule]:
         if self.t.target.has("cp_async"):
