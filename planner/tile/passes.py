@@ -16,6 +16,7 @@ from tileproof.planner.operations.formulas.notation import Read
 from tileproof.planner.tile.axes import Axes, Frame, Position, digits
 from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.epilogue import PARTIAL_BYTES, store_direct
+from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.fragments import Accumulator, converted
 from tileproof.planner.tile.pointwise import Pointwise
 from tileproof.planner.tile.program import GlobalTensor, TilePart
@@ -39,7 +40,7 @@ class Pass(TilePart, ABC):
 
     @property
     @abstractmethod
-    def patch(self) -> tuple[Expr, Expr, int]:
+    def patch(self) -> tuple[Expr, Expr, Expr]:
         """Its height and width, and the most threads of a block that lie side by side."""
 
     @abstractmethod
@@ -48,8 +49,8 @@ class Pass(TilePart, ABC):
     def _blocks(self) -> tuple[Expr, Expr, Expr]:
         """The threads of a block that lie side by side, the blocks that do, and those of a batch entry."""
         (*_, rows, cols), (height, width, most) = self.covered, self.patch
-        powers = (1 << bit for bit in range(most.bit_length() - 1))
-        across = by_case([(width * power >= cols.hi, power) for power in powers], most)
+        powers = (1 << bit for bit in range(most.hi.bit_length() - 1))
+        across = minimum(by_case([(width * power >= cols.hi, power) for power in powers], most), most)
         blocks_across = ceil_div(cols, width * across)
         return across, blocks_across, ceil_div(rows, height * (_THREADS // across)) * blocks_across
 
@@ -86,17 +87,19 @@ class Gather(Pass):
 
     value: Pointwise
     batch: Axes
-    axes: tuple[Axes, Axes]
-    """Of the workspace's rows and columns."""
+    side: Axes
     depth: Axes
-    """The one of the two that is summed over."""
-    run_down: Expr | None
-    """Where the largest tensor lies the other way round: the elements in one read of it."""
+    k_outer: Expr
+    """The workspace has a row for each place along `depth`, and not for each along `side`."""
+    turns: Expr
+    """The largest tensor lies the other way round."""
+    vector: Expr
+    """The elements in one read of that."""
 
     @property
-    def patch(self) -> tuple[Expr, Expr, int]:
+    def patch(self) -> tuple[Expr, Expr, Expr]:
         width = lift(CHUNK_BYTES // self.workspace.size)
-        return (lift(_ROWS_PER_THREAD), width, 32) if self.run_down is None else (self.run_down, width, 4)
+        return select(self.turns, self.vector, _ROWS_PER_THREAD), width, select(self.turns, 4, 32)
 
     def work(self) -> Work:
         return super().work() + Work(repacked_bytes=self.workspace.nbytes)
@@ -105,7 +108,8 @@ class Gather(Pass):
         (*entry, row, col), dtype, value = origin, self.workspace.dtype, self.value
         height, width = int(self.patch[0]), int(self.patch[1])
         layout = Layout((), (Digit(width, col=1), Digit(height, row=1)))
-        frame = Frame(self.batch.entry(k, *entry) if entry else Position(), self.axes, origin=(row, col))
+        axes = (self.depth, self.side) if known(self.k_outer) else (self.side, self.depth)
+        frame = Frame(self.batch.entry(k, *entry) if entry else Position(), axes, origin=(row, col))
         held, writes = value.loaded(k, layout, lift(0), frame), Window(self.workspace.ir, origin)
         with k.unrolled("i", height) as i:
             if isinstance(value.node, Read) and value.views[value.node].dtype == dtype:
@@ -131,8 +135,8 @@ class SliceSum(Pass):
     pointwise: Pointwise
 
     @property
-    def patch(self) -> tuple[Expr, Expr, int]:
-        return lift(1), minimum(self.vector, CHUNK_BYTES // PARTIAL_BYTES), _THREADS
+    def patch(self) -> tuple[Expr, Expr, Expr]:
+        return lift(1), minimum(self.vector, CHUNK_BYTES // PARTIAL_BYTES), lift(_THREADS)
 
     def work(self) -> Work:
         return super().work() + Work(partial_bytes=self.workspace.nbytes * len(self.partials))

@@ -71,12 +71,19 @@ class Operand(TilePart):
         if lead and source.factor.lead:
             self.value.widths[source.factor.lead] = width
             lead.tensor.align = maximum(lead.tensor.align, self.vector * self.size)
+        used = {name for read in reads(self.value.node) for name in t.views[read].names}
+        self.batch = Axes.whole(
+            [dim for dim in t.batch.dims if used & Axes.whole([dim], {}).names], t.c.extents
+        )
         # Tensor cores read other than 16-bit operands K-major, so a copy of those is turned on the way.
         # For fma it is the other way round: a K-major tile is slower.
         k_outer = source.layout[0] == "k"
-        self.packs_k_outer = source.is_stored if f.by_fma else k_outer and self.size == 2
-        self.turns = source.along_side != k_outer or self.packs_k_outer != k_outer
-        self.k_major = select(self.repacks, not self.packs_k_outer, not k_outer)
+        if f.by_fma:
+            self.packs_k_outer = (self._fits_k_outer | k_outer) & source.is_stored
+        else:
+            self.packs_k_outer = lift(k_outer and self.size == 2)
+        self.turns = (~self.packs_k_outer if k_outer else self.packs_k_outer) | (source.along_side != k_outer)
+        self.k_major = select(self.repacks, ~self.packs_k_outer, not k_outer)
         self.in_registers = f.in_registers.get(self.name, FALSE)
         self.converts = ~self.repacks & ~self.in_registers & source.converts
         self.fragments: FragmentConversion | None = None
@@ -84,20 +91,30 @@ class Operand(TilePart):
         self.copies: list[Copy] = []
         self.conversions: list[Conversion] = []
 
-    def _gather(self, width: Expr) -> Gather:
-        t, depth = self.t, self.f.depth
-        used = {name for read in reads(self.value.node) for name in t.views[read].names}
-        self.batch = Axes.whole(
-            [dim for dim in t.batch.dims if used & Axes.whole([dim], {}).names], t.c.extents
-        )
-        rows, cols = axes = (depth, self.side) if self.packs_k_outer else (self.side, depth)
+    def _packed_shape(self, rows: Axes, cols: Axes) -> tuple[Expr, ...]:
         entries = (self.batch.size,) if self.batch.dims else ()
-        shape = (*entries, rows.size, round_up(cols.size, BANK_LINE_BYTES // itemsize(self.dtype)))
+        return (*entries, rows.size, round_up(cols.size, BANK_LINE_BYTES // itemsize(self.dtype)))
+
+    @property
+    def _fits_k_outer(self) -> Expr:
+        """Whether a schedule that is legal with K along the rows is so with K down the columns."""
+        f, extent = self.f, self.side.tile
+        elements = math.prod(size.hi for size in self._packed_shape(f.depth, self.side))
+        return all_of(
+            extent * self.size % CHUNK_BYTES == 0,
+            (f.padding == 0) | (f.tile_k <= extent),  # or there would be more padding
+            (f.index_bits == 64) | (elements <= 1 << 31),
+        )
+
+    def _gather(self, width: Expr) -> Gather:
+        t, depth, side, k_outer = self.t, self.f.depth, self.side, self.packs_k_outer
+        shapes = zip(self._packed_shape(depth, side), self._packed_shape(side, depth), strict=True)
+        shape = tuple(select(k_outer, *sizes) for sizes in shapes)
         packed = GlobalTensor(
             t, t.unique(f"{self.name}_packed"), self.dtype, shape, "workspace", when=self.repacks
         )
-        run_down = width if self.turns else None
-        return Gather(t, f"repack_{self.name}", packed, shape, self.value, self.batch, axes, depth, run_down)
+        given = (self.value, self.batch, side, depth, k_outer, self.turns, width)
+        return Gather(t, f"repack_{self.name}", packed, shape, *given)
 
     # Each of these places a buffer, so the program calls them for every operand in turn.
 
@@ -316,9 +333,8 @@ class Operand(TilePart):
             )
         if source.is_stored and is_boxed:
             sentence = f"{label} is repacked only to transpose it, or to align its rows to 32-byte sectors."
-            useful = (
-                self.turns or (self.pitch * self.size).factor % SECTOR_BYTES != 0
-            )  # at some size of a range
+            misaligned = (self.pitch * self.size).factor % SECTOR_BYTES != 0  # at some size of a range
+            useful = self.turns | misaligned
             yield Rule(
                 f"useful_repack_{name}",
                 "preference",

@@ -1,6 +1,8 @@
 """The loops of mma.sync and fma, which run a slice behind their reads, and the operands that fma turns."""
 
 import pytest
+from matmul_settings import FMA, thread_tiles
+from witnesses import simulator
 
 import tileproof as tp
 from tileproof.planner.ir import statements as s
@@ -21,6 +23,25 @@ def test_fma_is_right_on_operands_that_are_repacked(name):
     op, pins = TURNED[name], {"repack_a": 1, "repack_b": 1, "tile_m": 32, "tile_n": 32, "tile_k": 16}
     kernel, inputs = tp.lower(tp.plan(op, "a100", where=pins | {"split_k": 1})), op.random_inputs()
     assert compare(op, inputs, kernel.simulate(**inputs, detect_races=True)).check().outcome == "passed"
+
+
+REPACKED = FMA.but(repack_a=1, load_a="sync")
+UNTURNED = {
+    "a side that is not whole vectors": REPACKED.but(thread_tiles(3, 4, 2, 16)),
+    "padding on more rows than fit": REPACKED.of(b_layout="nk").but(
+        thread_tiles(2, 1, 2, 16), tile_k=512, padding=512, swizzle=0
+    ),
+    "offsets past 32 bits": REPACKED.of(m=1, n=4, k=4096, batch=1 << 15),
+}
+
+
+@pytest.mark.parametrize("name", UNTURNED)
+def test_a_repacked_operand_is_not_turned_where_that_would_break_a_rule(name):
+    assert UNTURNED[name].broken() == []
+
+
+def test_fma_is_right_on_an_operand_that_is_repacked_and_not_turned():
+    assert simulator(UNTURNED["a side that is not whole vectors"].of(m=7, n=20, k=40), False) is None
 
 
 @pytest.mark.parametrize(("registers", "lags"), [(255, True), (208, False)])
