@@ -23,7 +23,7 @@ import tileproof as tp
 from tileproof.planner.runtime.timing import input_sets, time_torch
 
 HERE = Path(__file__).parent
-GROUPS = ("aligned", "unaligned", "gelu", "fp8", "fp8_fast", "mma", "attention")
+GROUPS = ("aligned", "unaligned", "gelu", "fp8", "fp8_fast", "mma", "f32", "attention")
 TOLERANCE = 1e-2
 OURS = "tileproof"
 
@@ -53,6 +53,8 @@ def problems():
     cube = tp.Matmul(m=4096, n=4096, k=4096, dtype="bf16", b_layout="nk")
     yield "mma", cube, {"family": "mma"}
     yield "mma", cube, {"family": "mma", "load_a": "async"}
+    for layout in ("nk", "kn"):
+        yield "f32", tp.Matmul(m=4096, n=4096, k=4096, dtype="f32", b_layout=layout), {}
 
 
 def prepare(target, problem):
@@ -65,11 +67,16 @@ def prepare(target, problem):
 def operands(op, device="cuda"):
     import torch
 
-    dtype = torch.float8_e4m3fn if op.dtype == "e4m3" else torch.bfloat16
+    types = {"e4m3": torch.float8_e4m3fn, "bf16": torch.bfloat16, "f32": torch.float32}
+    dtype = types[op.dtype]
     scale = 1 if op.activation is None else op.k**-0.5  # so that the activation sees values near its bend
     a = (torch.randn(op.m, op.k, device=device) * scale).to(dtype)
     b = torch.randn((op.k, op.n) if op.b_layout == "kn" else (op.n, op.k), device=device).to(dtype)
-    return a, b if op.b_layout == "kn" else b.T, torch.empty(op.m, op.n, device=device, dtype=torch.bfloat16)
+    return (
+        a,
+        b if op.b_layout == "kn" else b.T,
+        torch.empty(op.m, op.n, device=device, dtype=types[op.out_dtype]),
+    )
 
 
 def compile_triton(op):

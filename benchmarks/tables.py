@@ -15,6 +15,7 @@ TITLES = {
     "fp8": "e4m3 matmul",
     "fp8_fast": "e4m3 matmul, fast accumulation",
     "mma": "bf16 matmul with mma.sync only",
+    "f32": "f32 matmul",
     "attention": "bf16 attention",
 }
 PLOTTED = {"aligned": "cuBLAS", "unaligned": "cuBLAS", "attention": "cuDNN"}
