@@ -93,7 +93,7 @@ class RaceDetector:
     def start(self, group: Group) -> None:
         self._clocks = np.zeros((self._threads, 2 * self._actors), np.int32)
         self._started = len(self._events)
-        self._fenced_at = np.zeros(self._threads, np.int32)
+        self._fences: list[tuple[int, Array]] = []
         self._trades: list[list[int]] = [[] for _ in range(self._threads)]
         self._async_reads: list[int] = []
         cells = len(group.shared.data[self._granule])
@@ -154,8 +154,9 @@ class RaceDetector:
 
     def proxy_fence(self, strand: Strand) -> None:
         actors = strand.lanes.actor[strand.on]
+        self._tick(strand, "a proxy fence", 0)
         self._publish(actors)
-        self._fenced_at[actors] = len(self._events)
+        self._fences.append((len(self._events), actors))
         self._clocks[actors, self._actors :] = self._clocks[actors, : self._actors]
 
     # Accesses
@@ -365,10 +366,14 @@ class RaceDetector:
                 )
 
     def _check_reads_fenced(self, strand: Strand, touch: _Touch, readers: Array, times: Array) -> None:
-        """A TMA load can overtake an ordinary read that its thread has not fenced, even past an mbarrier."""
+        """A TMA load can overtake an ordinary read unless its thread's fence is ordered between the two."""
         at, row = ((times > 0) & (readers < self._threads)).nonzero()
         reader, time = readers[at, row], times[at, row]
-        unfenced = (self._fenced_at[reader] < time) & ~np.isin(time, self._async_reads)
+        unfenced, known = ~np.isin(time, self._async_reads), self._clocks[touch.actors[0], reader]
+        for fenced_at, actors in reversed(self._fences):
+            if not (open_reads := unfenced & (time < fenced_at)).any():
+                break
+            unfenced &= ~(open_reads & (fenced_at <= known) & np.isin(reader, actors))
         if unfenced.any():
             i = int(unfenced.argmax())
             verbs = ("writes", "reads")

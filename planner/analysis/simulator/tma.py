@@ -103,6 +103,9 @@ def tma_store(statement: s.TmaStore, launch: SimulatedLaunch) -> Step:
     memory, coords = box.memory, vectorize(*statement.coords)
 
     def issue(strand: Strand, lane: int, start: int, corner: list[int]) -> None:
+        if min(corner) < 0:  # a load may, but a store is clipped only at the far edges
+            text = f"a TMA store starts before {memory.tensor.name}, at {corner}"
+            raise strand.fault("out_of_bounds", text, lane, memory.tensor.name, tuple(corner))
         in_tensor, in_box = box.overlap(strand, corner, lane)
         whole = box.access(strand, start, strand.lanes.blocks[0], lane)
         inside = np.zeros(box.shape, np.bool_)

@@ -35,6 +35,39 @@ def test_a_block_outlives_its_tma_loads(waits, broken):
     assert judged(k) == broken
 
 
+@pytest.mark.parametrize(("row", "broken"), [(0, set()), (2, set()), (-1, {"bounds"})])
+def test_a_tma_store_may_start_past_its_tensor_but_not_before_it(row, broken):
+    k = tp.KernelBuilder("clipped", grid=1, block=32)
+    tile, out = k.shared("tile", "f32", 32, align=128), k.output("out", "f32", (2, 32), partial=True)
+    k.write(tile[k.thread], 1.0)
+    k.proxy_fence()
+    k.barrier()
+    with k.when(k.thread == 0):
+        k.tma_store(k.tensor_map(out, (1, 32)), (row, 0), tile[0])
+        k.tma_store_commit()
+        k.tma_store_wait()
+    assert judged(k) == broken
+
+
+@pytest.mark.parametrize(
+    ("between", "broken"),
+    [("fence barrier", set()), ("fence barrier fence", set()), ("barrier fence", {"races"})],
+)
+def test_a_readers_proxy_fence_must_be_ordered_before_the_tma_load(between, broken):
+    k = tp.KernelBuilder("refill", grid=1, block=32)
+    tile, full = k.shared("tile", "f32", 32, align=128), k.mbarriers("full", 1, 1)
+    rows = k.tensor_map(k.input("x", "f32", (2, 32)), (1, 32))
+    with k.loop("i", 2) as i:
+        with k.when(k.thread == 0):
+            k.arrive(full, expect_bytes=128)
+            k.tma_load(tile[0], rows, (i, 0), full)
+        k.wait(full, 0, i)
+        k.read(tile[k.thread])
+        for step in between.split():
+            k.proxy_fence() if step == "fence" else k.barrier()
+    assert judged(k) == broken
+
+
 def test_a_phase_that_nobody_waits_for_is_over_once_its_arrivals_are():
     def arrivals(between):
         k = tp.KernelBuilder("unheard", grid=1, block=64)
