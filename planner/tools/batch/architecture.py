@@ -8,6 +8,7 @@ from tileproof.constraints.errors import InputError
 from tileproof.planner.operations import MAX_SIZE
 from tileproof.planner.operations.arguments import read_argument, snake_case
 from tileproof.planner.tools.batch.families import TRUSTED
+from tileproof.planner.tools.batch.inventory import has_logits
 from tileproof.planner.tools.batch.layers import Heads, Layers, Weight, listed, split, split_kv_heads
 
 _NESTED = ("text_config", "llm_config", "language_config", "thinker_config")
@@ -42,6 +43,7 @@ _GATES = {
 }
 _ENCODERS = r"bert|electra|mpnet|vit|dinov2"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_OTHER_WINDOWS = {"local_attention", "window_size", "attention_window", "interleaved_sliding_window"}
 _OF_EVERY_FAMILY = {*_HIDDEN, *_HEADS, *_LAYERS, *_CHOSEN, "vocab_size", "sliding_window_pattern"}
 _SWITCHES = ("add_cross_attention", "use_bidirectional_attention", "multi_query")
 """They change the layers of a trusted family."""
@@ -129,10 +131,12 @@ class Config:
         """How many have that window. Zero where the config does not tell which."""
         kinds, family = self.values.get("layer_types"), TRUSTED.get(self.family)
         period = family.full_every if family else None
-        if not self.window or period == 0:
-            return layers if self.window else 0
+        if not self.window:
+            return 0
         if isinstance(kinds, list):
             return kinds[:layers].count("sliding_attention")
+        if period == 0:
+            return layers
         return layers - layers // self.number("sliding_window_pattern", default=period) if period else 0
 
     def chosen_experts(self, default: int | None = None) -> int:
@@ -166,7 +170,8 @@ class Config:
         return found
 
     def remarks(self, layers: Layers) -> list[str]:
-        slides = self.window or self.values.keys() & {"local_attention", "window_size", "attention_window"}
+        slides = self.window or self.values.keys() & _OTHER_WINDOWS
+        slides = slides or isinstance(self.values.get("sliding_window"), list)
         has_windows = any(heads.window for heads in layers.attention)
         remarks = {
             "sliding windows are planned as full attention": slides and not has_windows,
@@ -232,7 +237,7 @@ def read_keys(config: Config, ways: int) -> Layers:
         weights += mlp("shared_expert.", sparse.shared_inner, sparse.layers)
     if family == "gpt2":  # which stores its weights as (in, out)
         weights = [weight._replace(layout="kn") for weight in weights]
-    predicts = bool(re.search(r"lm|generation", classes)) if classes else attention.causal
+    predicts = has_logits(classes, attention.causal)
     vocabulary = config.number("padded_vocab_size", "vocab_size", default=0)
     if predicts and vocabulary:
         weights.append(Weight("lm_head", -(-vocabulary // ways), hidden, 1))

@@ -14,6 +14,12 @@ _ATTRIBUTES = (
 )  # fmt: skip
 
 
+def has_logits(architectures: object, is_decoder: bool) -> bool:
+    """By the head in a class's name. "LM" alone is no sign, as in XLMRobertaModel or Olmo2ForSequenceClassification."""
+    heads = r"(?i)(Causal|Masked)LM|LMHead|Generation|ChatGLMModel"
+    return bool(re.search(heads, str(architectures))) if architectures else is_decoder
+
+
 def inventory(document: dict[str, Any]) -> dict[str, Any]:
     """The language model's settings, and each module's class, own weights and sizes."""
     import torch
@@ -25,8 +31,7 @@ def inventory(document: dict[str, Any]) -> dict[str, Any]:
     decoded = json.loads(json.dumps(document), object_hook=_float_or_dict)
     config = transformers.CONFIG_MAPPING[document["model_type"]].from_dict(decoded).get_text_config()
     is_decoder = type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    classes = str(document.get("architectures") or "")
-    predicts = bool(re.search(r"LM|Generation", classes)) if classes else is_decoder
+    predicts = has_logits(document.get("architectures"), is_decoder)
     has_head = predicts and is_decoder and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     with torch.device("meta"):
         maker = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel

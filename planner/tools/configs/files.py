@@ -49,8 +49,17 @@ class ConfigFile:
         return {
             key: value
             for key, value in self.document.items()
-            if key.strip().isdecimal() or (isinstance(value, dict) and "BLOCK_SIZE_M" in value)
+            if is_batch_size(key) or (isinstance(value, dict) and "BLOCK_SIZE_M" in value)
         }
+
+
+def is_batch_size(key: str) -> bool:
+    """Both projects turn every key of a file into a number, in this way."""
+    try:
+        int(key)
+    except ValueError:
+        return False
+    return True
 
 
 def find(paths: Paths) -> list[Found]:

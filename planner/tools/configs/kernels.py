@@ -14,6 +14,7 @@ from tileproof.planner.backends.triton.matmul import matmul_model
 from tileproof.planner.backends.triton.matmul_memory import Quantisation, Style
 from tileproof.planner.backends.triton.releases import Release
 from tileproof.planner.operations import Matmul
+from tileproof.planner.tools.configs.files import is_batch_size
 from tileproof.planner.tools.configs.keywords import KEYS, triton_options
 from tileproof.planner.tools.configs.names import FileName
 from tileproof.planner.tools.configs.projects import Project
@@ -102,9 +103,8 @@ class TunedKernel:
         return ""
 
     def unloadable_keys(self, document: Mapping[str, Any]) -> list[str]:
-        """Both projects turn every key of a file into a number."""
         dropped = ("triton_version",) if self.project == "vllm" and self._has_experts else ()
-        return [key for key in document if not key.strip().isdecimal() and key not in dropped]
+        return [key for key in document if not is_batch_size(key) and key not in dropped]
 
     def _chooses_sizes(self, entry: Mapping[str, Any]) -> bool:
         stated = {"BLOCK_SIZE_N", "BLOCK_SIZE_K"} <= entry.keys()

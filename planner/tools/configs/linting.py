@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -64,7 +64,7 @@ class FileReport:
     dtype: str | None = None
     entries: tuple[EntryReport, ...] = ()
     reason: str = ""
-    """Why the file as a whole has no verdicts."""
+    """Why the file as a whole has no verdicts, or cannot be loaded."""
     notes: tuple[str, ...] = ()
     project: Project | None = None
 
@@ -107,6 +107,8 @@ class LintReport:
         entries = counted(sum(self.counts.values()), "entry", "entries")
         size = f"{entries} in {counted(len(self.files), 'file', 'files')}"
         parts = [f"{number:,} {status}" for status, number in self.counts.items() if number]
+        if unloadable := sum(bool(file.entries and file.reason) for file in self.files):
+            parts.append(f"{counted(unloadable, 'file', 'files')} cannot be loaded")
         if unread := sum(not file.entries for file in self.files):
             parts.append(f"{counted(unread, 'file', 'files')} not checked (--json says why)")
         return "\n".join([*lines, f"{size} [{self.lowering}]: {', '.join(parts)}"])
@@ -168,19 +170,26 @@ def _lint_file(
         return FileReport(path, "unknown", target.name, dtype, reason=str(error))
     entries = tuple(lint_entry(kernel, key, entry) for key, entry in config.entries.items())
     status = worst(["feasible", *(entry.status for entry in entries)])
-    notes += file_notes(kernel, config)
+    notes += config.notes
     version = files.tuned_version(found.path, config)
     if status == "infeasible" and version and version.split(".")[:2] != release.version.split("."):
         notes.append(
             f"it was tuned with Triton {version}, which may allocate differently from {release.version}"
         )
-    return FileReport(path, status, target.name, dtype or "bf16", entries, "", tuple(notes), kernel.project)
+    if crash := load_failure(kernel, config.document):
+        status = worst([status, "infeasible"])
+    return FileReport(
+        path, status, target.name, dtype or "bf16", entries, crash, tuple(notes), kernel.project
+    )
 
 
-def file_notes(kernel: TunedKernel, config: files.ConfigFile) -> list[str]:
-    keys = ", ".join(kernel.unloadable_keys(config.document))[:200]
-    crash = f"{TITLES[kernel.project]} cannot load a file with keys that are not batch sizes: {keys}"
-    return [*config.notes, *([crash] if keys else [])]
+def load_failure(kernel: TunedKernel, document: Mapping[str, Any]) -> str:
+    """Why the project's loader raises on the file, if it does. No entry then launches."""
+    keys = kernel.unloadable_keys(document)
+    named = ", ".join(key or '""' for key in keys)[:200]
+    return (
+        named and f"{TITLES[kernel.project]} cannot load a file with keys that are not batch sizes: {named}"
+    )
 
 
 def lint_entry(kernel: TunedKernel, key: str, entry: Any) -> EntryReport:
@@ -195,6 +204,8 @@ def lint_entry(kernel: TunedKernel, key: str, entry: Any) -> EntryReport:
         for verb, keys in (("needs", kernel.missing_keys(entry)), ("refuses", kernel.refused_keys(entry)))
         if keys
     ]
+    if not files.is_batch_size(key):
+        faults.append("its key is not a batch size")
     if len(schedule) < len(KEYS):
         return EntryReport(key, "infeasible", entry, "; ".join(faults))
     if not faults and (unmodelled := kernel.unmodelled_keys(entry)):

@@ -20,8 +20,8 @@ from tileproof.planner.tools.configs.linting import (
     ANOTHER_KERNEL,
     Status,
     counted,
-    file_notes,
     lint_entry,
+    load_failure,
     worst,
 )
 from tileproof.planner.tools.configs.names import FileName, device_name, read_target, target_of_device
@@ -134,9 +134,9 @@ def port_configs(
     """Writes each file again under the name that `to` looks for, changing only the entries that may not fit.
 
     `out` is a folder, or for one file a name that ends in .json; by default a file goes beside its input.
-    An input is never replaced, and any other file only with `overwrite`. Keys that the launch would refuse are
-    dropped, and with `drop_amd_keys` so are those that only AMD takes. `lowering` and `project` are as for
-    `lint_configs`.
+    An input is never replaced, and any other file only with `overwrite`. Keys that the loader or the launch would
+    refuse are dropped, and with `drop_amd_keys` so are those that only AMD takes. `lowering` and `project` are as
+    for `lint_configs`.
     """
     job = _Job(read_target(to), dtype, overwrite, drop_amd_keys, get_release(lowering))
     backend(job.target)
@@ -214,8 +214,11 @@ def _port_file(
     if status in ("invalid", "infeasible"):
         failed = next(entry for entry in entries if entry.status == status)
         return PortedFile(path, status, reason=f"nothing was written, as entry {failed.key}: {failed.reason}")
-    if "triton_version" in kernel.unloadable_keys(config.document):
-        del config.document["triton_version"]
+    if not any(files.is_batch_size(entry.key) for entry in entries):
+        return PortedFile(path, "infeasible", reason="nothing was written, as no key is a batch size")
+    notes = list(config.notes)
+    if crash := load_failure(kernel, config.document):
+        notes.append(f"{crash}; they are dropped")
     for entry in entries:
         keywords = config.document[entry.key]
         for key, (_, new) in entry.changes.items():
@@ -223,6 +226,8 @@ def _port_file(
                 del keywords[key]
             else:
                 keywords[key] = new
+    for key in kernel.unloadable_keys(config.document):
+        del config.document[key]
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         if os.path.lexists(output) and not job.overwrite:
@@ -232,7 +237,6 @@ def _port_file(
         return PortedFile(path, "invalid", reason=f"cannot write {output}: its folder's name is a file's")
     except OSError as error:
         return PortedFile(path, "invalid", reason=f"cannot write {output}: {error.strerror}")
-    notes = file_notes(kernel, config)
     if FileName.of(output).setting("device_name") == job.target.name:
         notes.append(
             f"vLLM and SGLang look for the driver's name of a GPU, not {job.target.name}; rename the file"
@@ -241,6 +245,9 @@ def _port_file(
 
 
 def _port_entry(kernel: TunedKernel, key: str, entry: Any, job: _Job) -> PortedEntry:
+    if not files.is_batch_size(key):
+        removed = {name: (value, None) for name, value in entry.items()}
+        return PortedEntry(key, "skipped", removed, "its key is not a batch size")
     before = lint_entry(kernel, key, entry)
     if before.status in ("invalid", "skipped"):
         return PortedEntry(key, before.status, reason=before.reason)

@@ -173,6 +173,7 @@ def test_a_prompt_expands_its_whole_latent_cache_and_has_one_row_of_logits():
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}}, "[1, 32]"),
         ({"hidden_act": "xielu", "rms_norm_eps": 1e-5}, "activation of the gate"),
         ({"sliding_window": 64}, "sliding windows"),
+        ({"sliding_window": [None, 64]}, "sliding windows"),
     ],
 )
 def test_what_a_server_would_run_otherwise_is_noted(changes, words):
@@ -197,6 +198,28 @@ def test_without_transformers_what_is_not_trusted_is_noted(monkeypatch, changes,
     monkeypatch.setattr(modules, "has_transformers", lambda: False)
     assert words in "\n".join(read_model(LLAMA | changes).notes)
     assert not read_model(LLAMA | {"model_type": "llama"}).notes
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "has_logits"),
+    [
+        (BERT | {"model_type": "xlm-roberta"}, "XLMRobertaModel", False),
+        (BERT | {"model_type": "xlm-roberta"}, "XLMRobertaForMaskedLM", True),
+        (LLAMA | {"model_type": "olmo2"}, "Olmo2ForSequenceClassification", False),
+        (LLAMA | {"model_type": "olmo2"}, "Olmo2ForCausalLM", True),
+        (GPT2, "GPT2LMHeadModel", True),
+    ],
+)
+def test_only_a_class_with_a_language_head_has_logits(config, name, has_logits):
+    rows = read_model(config | {"architectures": [name]})
+    assert any(row.name == "lm_head" for row in rows) == has_logits
+
+
+def test_layer_types_say_which_layers_of_a_mistral_have_the_window():
+    kinds = ["full_attention", *["sliding_attention"] * 3] * 8
+    config = LLAMA | {"model_type": "mistral", "sliding_window": 1024, "layer_types": kinds}
+    rows = read_model(config, serving=True)
+    assert {row.op.window: row.count for row in rows if row.name == "attention"} == {None: 8, 1024: 24}
 
 
 def test_key_and_value_heads_that_are_left_to_a_default_are_noted(monkeypatch):

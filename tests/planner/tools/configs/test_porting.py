@@ -190,6 +190,24 @@ def test_block_sizes_under_any_key_are_checked_and_ported(tmp_path):
     assert [bool(item.changes) for item in port_configs(source, "a10").files[0].entries] == [False, True]
 
 
+@pytest.mark.parametrize("stray", [{"default": SMALL}, {"_comment": "tuned"}, {"": 1}, {"1.5": SMALL}])
+def test_a_key_that_the_loader_cannot_read_fails_and_is_never_written(tmp_path, stray):
+    source = write(tmp_path, document={"1": SMALL, "+2": SMALL, **stray})
+    assert lint_configs(source).status == "infeasible"
+    assert "1 file cannot be loaded" in str(lint_configs(source))
+    (file,) = port_configs(source, "a10").files
+    assert "they are dropped" in str(file) and lint_configs(file.output)
+    assert {int(key): value for key, value in json.loads(Path(file.output).read_text()).items()} == {
+        1: SMALL,
+        2: SMALL,
+    }
+
+
+def test_a_file_with_no_batch_size_is_not_ported(tmp_path):
+    (file,) = port_configs(write(tmp_path, document={"default": SMALL}), "a10").files
+    assert (file.status, file.output) == ("infeasible", None)
+
+
 def test_overwriting_a_link_spares_the_file_behind_it(tmp_path):
     source, other = write(tmp_path, H100), write(tmp_path, "NVIDIA_L40", {"7": SMALL})
     (tmp_path / other.name.replace("L40", "L40S")).symlink_to(other)
