@@ -100,7 +100,8 @@ class Pruner(dict[str, Any]):
                 oversized.append((min(needs["shared_memory"] for needs in passed), config))
         if kernel is not None and oversized:
             # The arguments do not show what the kernel's body does, so one compilation tests that the bounds cover it.
-            least, config = min(oversized, key=lambda item: item[0])
+            # The most stages show best where a loop sets its own, or is not pipelined.
+            least, config = min(oversized, key=lambda item: (-(item[1].num_stages or 1), item[0]))
             verdict = _compiled(kernel, target, given | config.all_kwargs())
             if verdict is not None and verdict.shared_bytes < least:
                 return [False] * len(configs)

@@ -157,6 +157,29 @@ def test_a_kernel_that_only_looks_like_a_matmul_keeps_its_configs():
     assert tuned.prune_configs({}) == configs
 
 
+@triton.jit
+def two_stages(a, b, c, K, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Its loop overrides the launch's stages."""
+    rows, columns, depth = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for k in tl.range(0, K, BLOCK_K, num_stages=2):
+        left, right = tl.load(a + rows * K + k + depth), tl.load(b + (k + depth[:, None]) * 4096 + columns)
+        total = tl.dot(left, right, total)
+    tl.store(c + rows * 4096 + columns, total.to(tl.float16))
+
+
+def test_a_loop_that_sets_its_own_stages_keeps_the_configs_that_fit():
+    configs = [
+        triton.Config({"BLOCK_M": 16, "BLOCK_N": n, "BLOCK_K": k}, num_warps=8, num_stages=stages)
+        for n, k, stages in ((32, 32, 2), (128, 512, 2), (128, 128, 6))
+    ]
+    arguments = {name: StandIn.of("float16", (4096, 4096)) for name in "abc"} | {"K": 4096}
+    assert tp.check_triton_kernel(two_stages, "l40s", **arguments, **configs[2].all_kwargs())
+    tuned = triton.autotune(configs, key=[], prune_configs_by=tp.triton_pruner(target="l40s"))(two_stages)
+    tuned.nargs = arguments
+    assert configs[2] in tuned.prune_configs({})
+
+
 def test_configs_follow_the_shortlist():
     plans = tp.shortlist(MATMUL, "l40s", top=3, lowering="triton")
     configs = tp.triton_configs(plans, names={"tile_m": "BM", "tile_k": "BK"})
