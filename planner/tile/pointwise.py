@@ -168,7 +168,9 @@ class ReadsAhead:
             return
         self.k, self.held = k, self.value.hold(k, layout, lane, frame(lift(0)), self.wanted)
         self.turns = QUAD if all(held.is_same_in_quads for held in self.held.values()) else 1
-        self.frame = lambda first: frame(minimum(first + k.lane % self.turns, steps - 1))
+        self.frame: Callable[[Expr], Frame] = lambda first: frame(
+            minimum(first + k.lane % self.turns, steps - 1)
+        )
         self.arrived = {read: held.wide_registers("arrived") for read, held in self.held.items()}
         for held in self.held.values():
             held.load(self.frame(lift(0)))
