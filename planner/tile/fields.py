@@ -27,6 +27,10 @@ SWAPPED = "_swapped"
 """After a wgmma's name: it takes B as its left operand, so its 64 rows lie along n and its width along m."""
 
 
+def with_swapped(offered: Mapping[str, Instruction]) -> dict[str, Instruction]:
+    return {**offered, **{name + SWAPPED: item for name, item in offered.items() if item.family == "wgmma"}}
+
+
 class Fields:
     """Collects a model's fields in the order that a schedule lists them, which is the solver's order too.
 

@@ -32,6 +32,7 @@ from tileproof.planner.operations.restated import restate
 from tileproof.planner.tile import access
 from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import Fields, needs_feature
+from tileproof.planner.tile.prefetch import PREFETCHES
 from tileproof.targets.dtypes import bits
 from tileproof.targets.target import Target
 
@@ -99,15 +100,21 @@ class _Product:
         self.op, self.target, self.c, self.bits, fields = op, target, c, bits(op.dtype), Fields()
         self.m, self.n, self.k = (op.size(name) for name in "mnk")
         self.batch = op.sizes.get("batch", lift(1))
-        self.tiling = t = ProductTiling(fields, op, target)
+        self.tiling = t = ProductTiling(fields, op, target, swaps=True)
         self.block = block = Block(fields, target, t, "Tiles of A and B that shared memory holds.")
         number = fields.number
         self.split_k = number("split_k", 1, 1024, (1, 2, 4, 8), "Slices of K, which are summed afterwards.")
         pairs = (1, 2) if target.limits.tensor_memory_columns else (1,)
         self.cluster_m = number("cluster_m", 1, 64, pairs, "Blocks of a cluster along m, which share B.")
         self.cluster_n = number("cluster_n", 1, 64, (1,), "Blocks of a cluster along n, which share A.")
-        self.tile_warps = block.consumers
+        self.tile_warps, self.cluster_k = block.consumers, lift(1)
         if block.on_nvidia:
+            meaning = (
+                "Blocks of a cluster along K: `split_k` if they add the slices, or 1 if a second launch does."
+            )
+            self.cluster_k = number("cluster_k", 1, 64, (1,), meaning)
+            meaning = "Which steps' tiles are prefetched into L2: none, the first few, or all."
+            fields.one_of("prefetch", PREFETCHES, meaning, PREFETCHES[:1], False)
             meaning = "1 if consumer warpgroups take whole tiles in turn, so that one stores while another multiplies."
             own_tiles = fields.one_of("ping_pong", (0, 1), meaning, (0,)) == 1
             meaning = "1 if a tile's results wait in registers, and are stored during the next tile's steps."
@@ -162,7 +169,9 @@ class _Product:
             "batch": self.batch * self.split_k,
         }
         self.blocks = self.tiles["m"] * self.tiles["n"] * self.tiles["batch"]
-        self.partials = select(self.split_k > 1, self.split_k, 0) * (self.batch * self.m * self.n)
+        self.apart = self.split_k > self.cluster_k
+        slices = select(self.apart, self.split_k // self.cluster_k, 0)
+        self.partials = slices * (self.batch * self.m * self.n)
 
     def _operands(self, name: str, width: Expr) -> Iterator[PlainTile]:
         """Shared memory keeps the order and the type that an operand has in global memory."""
@@ -197,7 +206,11 @@ class _Product:
         cluster = self.cluster_m * self.cluster_n
         if self.threads:
             yield from self.threads.rules(block.store)
-            yield binding.cluster_size(self.target.limits.cluster_size, cluster)
+            yield binding.cluster_size(self.target.limits.cluster_size, cluster * self.cluster_k)
+            sentence = "The blocks of a cluster along K each take one of the `split_k` slices."
+            yield Rule(
+                "cluster_k_divides", "hardware", sentence, self.split_k % self.cluster_k == 0, definition=True
+            )
         else:
             yield needs_feature(self.target, "cluster", "clusters", cluster > 1)
         if self.target.limits.tensor_memory_columns:
@@ -262,9 +275,9 @@ class _Product:
         t, steps = self.tiling, ceil_div(self.k, self.tiling.tile_k * self.split_k)
         math_clocks = self.block.clocks(t.first, t.tile_m * t.tile_n * t.tile_k)
         loaded = total(tile.rows * tile.row_bytes for tile in self.operands)
-        stored = t.tile_m * t.tile_n * select(self.split_k > 1, _PARTIAL_BYTES, bits(self.op.out_dtype) // 8)
+        stored = t.tile_m * t.tile_n * select(self.apart, _PARTIAL_BYTES, bits(self.op.out_dtype) // 8)
         return self.block.loop(self.blocks, steps, loaded, stored, math_clocks) + Work(
-            passes=select(self.split_k > 1, 1, 0), partial_bytes=self.partials * _PARTIAL_BYTES
+            passes=select(self.apart, 1, 0), partial_bytes=self.partials * _PARTIAL_BYTES
         )
 
     def derived(self) -> dict[str, Expr]:

@@ -28,7 +28,7 @@ from tileproof.constraints.layout_algebra import with_runs_along_rows
 from tileproof.constraints.rule import Part, Rule, either, limit
 from tileproof.planner.backends.base import registered
 from tileproof.planner.operations import Attention, Operation
-from tileproof.planner.tile.fields import NO_INSTRUCTION, Fields, InstructionChoice
+from tileproof.planner.tile.fields import NO_INSTRUCTION, SWAPPED, Fields, InstructionChoice, with_swapped
 from tileproof.targets import instructions
 from tileproof.targets.dtypes import bits
 from tileproof.targets.instruction import Instruction
@@ -56,12 +56,17 @@ class Multiplier(InstructionChoice):
 
         def merit(key: str) -> tuple[int, ...]:
             item = offered[key]
-            return item.macs_per_sm_clock or 0, -item.blocks, item.lanes, item.k, item.m, item.n
+            plain = not key.endswith(SWAPPED)
+            return plain, item.macs_per_sm_clock or 0, -item.blocks, item.lanes, item.k, item.m, item.n
 
         names = sorted(offered, key=merit, reverse=True) or [NO_INSTRUCTION]
         sides = [int(side) for side in fields.all[along].search] if along else []
         fitting = [
-            key for key in names if key in offered and any(side % offered[key].n == 0 for side in sides)
+            key
+            for key in names
+            if key in offered
+            and not key.endswith(SWAPPED)
+            and any(side % offered[key].n == 0 for side in sides)
         ]
         var = field = fields.one_of(name, names, meaning, fitting or None)
         usable = [value for value in field.domain if value in offered]
@@ -88,7 +93,8 @@ class Multiplier(InstructionChoice):
     @property
     def block_shape(self) -> tuple[Expr, Expr, Expr]:
         """One block's share of it."""
-        return self.each(lambda item: item.m // item.blocks, 1), self.shape[1], self.shape[2]
+        rows, cols, depth = self.shape
+        return select(self.swapped, rows, self.each(lambda item: item.m // item.blocks, 1)), cols, depth
 
     @property
     def register_words(self) -> Expr:
@@ -151,7 +157,7 @@ class Tiling(ABC):
 
 
 class ProductTiling(Tiling):
-    def __init__(self, fields: Fields, op: Operation, target: Target) -> None:
+    def __init__(self, fields: Fields, op: Operation, target: Target, swaps: bool = False) -> None:
         if op.tiled is None:
             raise InputError(f"{op} has no matrix product to tile")
         self.target, self.dtype, self.sums, number = target, op.tiled.dtype, op.tiled.sums, fields.number
@@ -166,6 +172,7 @@ class ProductTiling(Tiling):
             offered |= instructions(target, "bf16", tensor_memory=True)
         elif target.vendor == "amd" and self.dtype == "tf32":
             offered = instructions(target, "f32")
+        offered = with_swapped(offered) if swaps else offered
         self.first = Multiplier.of(fields, "instruction", offered, "The multiply-add instruction.", "tile_n")
         self.warp_m = number("warp_tile_m", 1, _LARGEST_TILE, _parts_of(fields, "tile_m"), f"Rows {_ISSUER}")
         self.warp_n = number(

@@ -10,7 +10,7 @@ from tileproof.planner.kernels.contraction.sources import Source
 from tileproof.planner.operations.formulas.contraction import Contraction, Dim
 from tileproof.planner.tile.axes import Axes
 from tileproof.planner.tile.bindings import Bindings
-from tileproof.planner.tile.fields import NO_INSTRUCTION, SWAPPED, InstructionChoice
+from tileproof.planner.tile.fields import NO_INSTRUCTION, SWAPPED, InstructionChoice, with_swapped
 from tileproof.planner.tile.prefetch import PREFETCHES
 from tileproof.planner.tile.program import TileProgram
 from tileproof.planner.tile.roles import role_fields
@@ -50,11 +50,7 @@ class ContractionFields:
 
     def _tiling(self) -> None:
         c, target, fields, number = self.c, self.t.target, self.t.fields, self.t.fields.number
-        offered = instructions(target, c.multiplied_dtype, c.acc_dtype)
-        offered = {
-            **offered,
-            **{name + SWAPPED: item for name, item in offered.items() if item.family == "wgmma"},
-        }
+        offered = with_swapped(instructions(target, c.multiplied_dtype, c.acc_dtype))
         families = {instruction.family for instruction in offered.values()}
         self.by_fma = "fma" in families
         if self.by_fma:

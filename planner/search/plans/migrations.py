@@ -52,11 +52,9 @@ def _from_2(document: _Document) -> _Document:
             added |= {"split_v": 1, "dim_unit": 16}
         schedule = added | schedule
     if "tile_m" in schedule and "threads_x" in schedule:  # a product on NVIDIA
-        schedule = {"ping_pong": 0, "defer_store": 0, **schedule}
+        schedule = {"ping_pong": 0, "defer_store": 0, "prefetch": "none", "cluster_k": 1, **schedule}
     if "vector_scales" in schedule and "threads_x" in schedule:  # a scaled matmul on NVIDIA
         schedule = {"convert_a": "shared", "convert_b": "shared", **schedule}
-    if "split_k" in schedule and document.get("lowering") == "cuda":
-        schedule = {"prefetch": "none", "cluster_k": 1, **schedule}
     return {**document, "schedule": schedule}
 
 

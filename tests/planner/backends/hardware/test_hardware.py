@@ -1,4 +1,7 @@
+from dataclasses import replace
+
 import pytest
+from matmul_settings import RING, tile
 
 import tileproof as tp
 from tileproof.testing import assert_feasible, assert_infeasible
@@ -42,7 +45,17 @@ def test_kernels_that_our_generator_cannot_write_are_legal(op, target, schedule)
 )
 def test_what_our_generator_plans_is_legal(op, target):
     plan = tp.plan(op, target)
-    assert check(op, target, plan).resources.shared_bytes <= plan.resources.shared_bytes
+    verdict = check(op, target, plan)
+    assert verdict.status == "feasible", str(verdict)
+    assert verdict.resources.shared_bytes <= plan.resources.shared_bytes
+
+
+def test_a_swapped_wgmma_may_add_its_slices_in_a_cluster():
+    setting = RING.but(tile(24, 64), instruction="wgmma_64x24x16_swapped", split_k=4, cluster_k=4)
+    verdict = check(setting.op, "h100", setting.schedule)
+    assert (setting.broken(), verdict.status, verdict.resources.workspace_bytes) == ([], "feasible", 0)
+    for change, rule in (({"cluster_n": 4}, "cluster_size"), ({"split_k": 6}, "cluster_k_divides")):
+        assert replace(setting.but(change), lowering="hardware").broken() == [rule]
 
 
 def test_every_answer_says_which_buffers_it_assumed():
