@@ -33,15 +33,15 @@ class DeferredStore(TilePart):
     def rules(self) -> Iterator[Rule]:
         roles, epilogue = self.t.roles, self.epilogue
         follows = self.raster.persistent & (roles.producer_warps > 0) & ~roles.own_tiles
-        sentence = "A store is deferred only in a persistent ring kernel whose consumers share every tile."
+        sentence = "`defer_store` needs a persistent grid and a producer warp, and excludes `ping_pong`."
         yield Rule(
             "deferred_has_next_tile", "lowering", sentence, implies(self.when, follows), definition=True
         )
         packs = (epilogue.path == "tma") & (epilogue.size == 2)
-        sentence = "Deferred results are 16 bits wide, and leave by TMA."
+        sentence = "`defer_store` needs a 16-bit output and TMA stores."
         yield Rule("deferred_by_tma", "lowering", sentence, implies(self.when, packs), definition=True)
         sentence, turns = (
-            "A tile has a step for each deferred piece of the last one.",
+            "`defer_store` stores one piece per step at most, so a tile has enough steps.",
             epilogue.turns(self.results),
         )
         yield limit("deferred_steps", "lowering", sentence, turns, self.raster.k_steps, "steps").when(
@@ -53,7 +53,7 @@ class DeferredStore(TilePart):
         if epilogue.instruction:  # promoted sums would otherwise make room by narrow instructions
             pays &= epilogue.instruction.width >= _NARROWEST
         sentence = (
-            "A deferred store has a large tile and instruction, 8 warps or more and no long activation."
+            "`defer_store` is used with a large tile and instruction, 8 warps or more, and no gelu or silu."
         )
         yield Rule("useful_defer_store", "preference", sentence, implies(self.when, pays), definition=True)
 

@@ -168,10 +168,10 @@ class Raster(Scheduler[OutputTile]):
         yield Rule(
             "cluster_grid", "lowering", sentence, implies(in_cluster, self.grid_order.is_in(GRID_ORDERS[:2]))
         )
-        sentence = "A cluster that adds slices of K takes one tile, in a flat grid."
+        sentence = "`cluster_k` above 1 needs a flat grid."
         holds = implies(t.cluster_k > 1, self.grid_order == "flat")
         yield Rule("cluster_k_grid", "lowering", sentence, holds)
-        sentence = "Where a cluster both shares loads and adds slices of K, the slices have equal steps."
+        sentence = "With both multicast and `cluster_k`, all slices of K have the same number of steps."
         holds = implies(in_cluster & (t.cluster_k > 1), self.k_steps % self.split_k == 0)
         yield Rule("cluster_k_steps", "lowering", sentence, holds)
 

@@ -46,7 +46,8 @@ class _Threads:
 
     def __init__(self, fields: Fields, op: Product, tiling: ProductTiling, warps: Expr) -> None:
         self.tiling, self.warps, self.by_fma = tiling, warps, "fma" in tiling.first.offered
-        widths, heights = ((16, 8, 32), (16, 8)) if self.by_fma else (range(32, 1025, 32), (1,))
+        whole = sorted(32 * int(count) for count in fields.all["warps"].search)
+        widths, heights = ((16, 8, 32), (16, 8)) if self.by_fma else (whole, (1,))
         self.x = fields.number("threads_x", 1, 32768, widths, "Threads along the block's x axis.", False)
         self.y = fields.number("threads_y", 1, 1024, heights, "Threads along the block's y axis.", False)
         self.count = self.x * self.y
