@@ -35,7 +35,9 @@ CONSTANTS = (
     Constant("latency_ns", 520, "From asking for a tile to having it in shared memory."),
     Constant("miss_ns", 170, "More where the tile comes from device memory, no block having prefetched it."),
     Constant(
-        "jitter_permille", 20, "The share of a slot's turn that shows even so, since some loads are slow."
+        "jitter_permille",
+        20,
+        "The share of a ring slot's turn that shows even so, since some loads are slow.",
     ),
     Constant("cold_start_ns", 300, "What prefetching the first steps saves a launch."),
     Constant("prefetch_waste_permille", 110, "What memory loses to prefetches that come too early."),
@@ -318,7 +320,7 @@ def _step(w: Work, target: Target, c: Mapping[str, Expr], load: Expr) -> tuple[E
     latency = c["latency_ns"] + select(w.misses, c["miss_ns"], 0)
     slot_life = latency + (load + 2 * compute) // maximum(w.streams, 1)
     turn = slot_life // maximum(w.stages, 1)
-    stall = maximum(turn - busy - delays, turn * c["jitter_permille"] // 1000)
+    stall = maximum(turn - busy - delays, select(w.barriers > 0, 0, turn * c["jitter_permille"] // 1000))
     alone = maximum(
         busy + delays + w.load_batches * c["plain_load_ns"],
         select(w.reads_ahead, c["latency_ns"] * 3 // 4, 0),
