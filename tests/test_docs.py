@@ -81,6 +81,8 @@ def test_python_examples_run(page, chosen, folder):
         assert done.returncode == 0, done.stderr
     else:
         sys.path.insert(0, str(folder))
+        for file in folder.glob("*.py"):  # another test may have imported one of this name
+            sys.modules.pop(file.stem, None)
         runpy.run_path(str(folder / "page.py"), run_name="__main__")
 
 

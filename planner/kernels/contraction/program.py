@@ -280,13 +280,14 @@ class ContractionProgram(TileProgram):
         )
         addresses = select(f.has_ring, 0, select(lean & ~f.is_wgmma, 4, 24)) + 36
         narrow = f.vector_c * self.results.out.tensor.size < CHUNK_BYTES
+        masks = select(f.swap & (f.store == "staged"), 64, 16)  # a warpgroup stages four pieces at once
         return (
             Part("accumulators", total(product.accumulator_registers for product in self.products)),
             Part("fragments, partial sums or bias", maximum(in_steps, self.results.registers)),
             Part("addresses and counters", select(converts, 0, addresses)),
             Part("addresses and values being expanded", select(converts, 80, 0)),
             Part("owners of rows", select((f.warp_tile_m > 64) & bool(self.c.groups), 8, 0)),
-            Part("masks of narrow stores", select(narrow & ~converts, 16, 0)),
+            Part("masks of narrow stores", select(narrow & ~converts, masks, 0)),
         )
 
     def pruning(self) -> Iterator[Rule]:

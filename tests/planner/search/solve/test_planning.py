@@ -100,7 +100,7 @@ def test_plan_finds_a_schedule_exactly_where_check_accepts_one():
     for seed in range(7):
         op, target, pins = random_case(seed)
         some = dict(random.Random(seed).sample(sorted(pins.items()), min(len(pins), 5)))
-        some |= {"warps": 3} if seed % 3 == 0 else {}
+        some |= {"warps": 3 if seed else 33} if seed % 3 == 0 else {}
         verdicts.append(tp.check(op, target, some).status)
         if verdicts[-1] == "feasible":
             plan = tp.plan(op, target, where=some)
