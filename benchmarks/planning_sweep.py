@@ -47,7 +47,8 @@ def measure(seed, pins):
         status = best.status
     seconds = time.process_time() - start
     faults = {"slow": f"{status} after {seconds:.2f} s"} if seconds > MOST_SECONDS else {}
-    if before <= MOST_MEGABYTES < (megabytes := peak_megabytes()):
+    megabytes = peak_megabytes()
+    if before <= MOST_MEGABYTES < megabytes:
         faults["large"] = f"{megabytes} MB"
     for pin, pinned in cheaper_pins(case, best, pins, seed) if status == "optimal" else ():
         kind = "beaten by a plan with a warning" if pinned.warnings else "beaten"
