@@ -20,7 +20,7 @@ from tileproof.constraints.expr import (
 from tileproof.constraints.rule import Rule
 from tileproof.planner.ir.builder import Builder
 from tileproof.planner.ir.memory import TensorMap
-from tileproof.planner.ir.program import WARP
+from tileproof.planner.ir.program import WARP, WARPGROUP
 from tileproof.planner.tile.access import Access
 from tileproof.planner.tile.bindings import Bindings
 from tileproof.planner.tile.copies import SECTOR_BYTES, Boxing, tile_map
@@ -29,6 +29,7 @@ from tileproof.planner.tile.fields import InstructionChoice, known
 from tileproof.planner.tile.fragments import Accumulator, Finish, Piecewise, converted, store_fragments
 from tileproof.planner.tile.program import GlobalTensor, TilePart
 from tileproof.planner.tile.reads import first_registers
+from tileproof.planner.tile.roles import STAGING_BARRIER
 from tileproof.planner.tile.threads import ThreadLayout
 from tileproof.planner.tile.tiles import ATOM_ROWS, BANK_LINE_BYTES, CHUNK_BYTES, SharedTile, panel_span
 from tileproof.planner.tile.windows import Window
@@ -38,7 +39,6 @@ from tileproof.targets.dtypes import itemsize
 STAGING_ROWS = 16  # what one warp holds of an mma or wgmma accumulator
 PARTIAL_BYTES = 4  # split-K partial sums are f32 or i32
 _LANES_PER_CLOCK = 128
-_TEAM_BARRIER = 2  # the first warpgroup's; the pipeline has those below
 _PIECE_REGISTERS = 32  # whose other inputs are loaded together
 
 Due: TypeAlias = Callable[[Expr], Expr]
@@ -198,7 +198,7 @@ class Epilogue(TilePart):
     @property
     def _team(self) -> int:
         """The threads that stage a piece together. They have as many slots as their warps would."""
-        return 4 * WARP if known(self.swapped) else WARP
+        return WARPGROUP if known(self.swapped) else WARP
 
     @property
     def _per_piece(self) -> int:
@@ -252,7 +252,7 @@ class Epilogue(TilePart):
         """A barrier whose number varies would take all 16, and an SM has only 64."""
         for number in range(warpgroup.hi + 1):
             with self.k.when(warpgroup == number):
-                self.k.barrier(_TEAM_BARRIER + number, self._team)
+                self.k.barrier(STAGING_BARRIER + number, self._team)
 
     def drain(self) -> None:
         """Shared memory must outlive the TMA stores that read it."""

@@ -19,10 +19,10 @@ from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.prefetch import Prefetch
 from tileproof.planner.tile.program import TilePart
+from tileproof.planner.tile.roles import CONSUMER_BARRIER, STAGING_BARRIER
 from tileproof.planner.tile.schedulers import Scheduler, W
 from tileproof.planner.tile.turns import Turns
 
-_CONSUMER_BARRIER = 1  # a block takes all up to its highest, and an SM has only 64
 _MOST_PENDING = 63  # groups that a cp.async wait can count
 
 
@@ -180,7 +180,7 @@ class RingFeed(Feed[W]):
         self.k.release(self.rings[stream])
 
     def barrier(self) -> None:
-        self.k.barrier(_CONSUMER_BARRIER, self.warps * WARP)
+        self.k.barrier(CONSUMER_BARRIER, self.warps * WARP)
 
     def drain(self) -> None:
         """Nothing can: the producers run ahead into the next tile. A rule keeps these bytes apart."""
@@ -195,8 +195,7 @@ class PingPongFeed(RingFeed[W]):
     @contextmanager
     def each_tile(self) -> Iterator[W]:
         k, scheduler, count = self.k, self.scheduler, self.warps * WARP // WARPGROUP
-        # The epilogue may have a barrier for each warpgroup, after the consumers' own.
-        self.turns = Turns(k, count, _CONSUMER_BARRIER + 1 + count)
+        self.turns = Turns(k, count, STAGING_BARRIER + count)
         with scheduler.each_tile() as tile:
             is_mine = scheduler.round % count == self.turns.mine
             with k.when(~is_mine):

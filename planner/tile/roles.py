@@ -19,6 +19,8 @@ from tileproof.planner.ir.program import WARP, WARPGROUP
 from tileproof.planner.tile.fields import Fields, needs_feature
 from tileproof.targets.target import Target
 
+CONSUMER_BARRIER = 1  # a block takes all named barriers up to its highest, and an SM has only 64
+STAGING_BARRIER = CONSUMER_BARRIER + 1  # and on, one for each consumer warpgroup
 # ptxas refuses a kernel whose register limit is below one instruction's accumulator plus this many.
 _COMPILER_RESERVE = 26
 _FEWEST_REGISTERS = 24  # ptxas raises a lower limit to this

@@ -32,8 +32,8 @@ def _space(address: Address) -> str:
     return "shared" if isinstance(address.buffer, SharedBuffer) else "global"
 
 
-def _awaited_twice(body: Sequence[s.AnyStatement]) -> set[Registers]:
-    """The arrays that can get two results of wgmma with no loop between.
+def _awaited_twice(body: Sequence[s.AnyStatement]) -> bool:
+    """Whether an array can get two results of wgmma with no loop between.
 
     With no branch between the two, ptxas 13.0 can reuse what was computed from the first for the second.
     """
@@ -55,7 +55,7 @@ def _awaited_twice(body: Sequence[s.AnyStatement]) -> set[Registers]:
         return seen
 
     events(body)
-    return found
+    return bool(found)
 
 
 class Body:
@@ -65,7 +65,7 @@ class Body:
         self.cursors: dict[str, str] = {}
         """The declaration of each ring cursor that the text uses."""
         self._filling: dict[Ring, Expr] = {}
-        self._reused = _awaited_twice(program.body)
+        self._parts_results = _awaited_twice(program.body)
 
     def lines(self, body: Sequence[s.AnyStatement]) -> list[str]:
         lines: list[str] = []
@@ -259,7 +259,7 @@ class Body:
             case s.TmaStoreWait(pending):
                 return [ptx_sync.counted(helpers, "tma_store_wait", pending)]
             case s.WgmmaFence(arrays):
-                branch = [f"{ptx_math.part_results(helpers)}();"] if self._reused else []
+                branch = [f"{ptx_math.part_results(helpers)}();"] if self._parts_results else []
                 return [*branch, *self._pins(arrays), ptx_sync.plain(helpers, "wgmma_fence")]
             case s.WgmmaWait(pending, arrays):
                 return [ptx_sync.counted(helpers, "wgmma_wait", pending), *self._pins(arrays)]

@@ -9,12 +9,13 @@ from tileproof.constraints.rule import Rule, limit
 from tileproof.planner.ir.builder import Builder
 from tileproof.planner.ir.memory import Address, SharedBuffer
 from tileproof.planner.ir.program import WARP, Program
-from tileproof.planner.ir.values import Value, choose, shuffle_up
+from tileproof.planner.ir.values import Value, choose
 from tileproof.planner.kernels.attention.arguments import Arguments, Sequence, clamped
 from tileproof.planner.kernels.attention.fields import AttentionFields
 from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.program import GlobalTensor, TilePart
+from tileproof.planner.tile.scans import running
 
 _THREADS = 256
 _MOST_SLICES = 64  # a merge reads them one batch after another
@@ -190,18 +191,15 @@ class WorkTable(TilePart):
 
 def _running_sum(k: Builder, name: str, value: Value) -> tuple[Value, Value]:
     """Over the threads of the block before this one, and over all."""
-    sums, held = k.shared(name, "i32", _THREADS // WARP), k.registers("running", "i32", 3)
-    held[0] = value
-    for distance in (1, 2, 4, 8, 16):
-        held[1] = shuffle_up(held[0], distance)
-        held[0] = choose(k.lane >= distance, held[0] + held[1], held[0])
-    k.write(sums[k.warp], held[0], k.lane == WARP - 1)
+    sums, in_warp = k.shared(name, "i32", _THREADS // WARP), running(k, "add", value)
+    k.write(sums[k.warp], in_warp, k.lane == WARP - 1)
     k.barrier()
-    held[1], held[2] = held[0] - value, 0
+    held = k.registers("totals", "i32", 2)
+    held[0], held[1] = in_warp - value, 0
     with k.unrolled("other", _THREADS // WARP) as warp:
         part = k.read(sums[warp])
-        held[1], held[2] = choose(warp < k.warp, held[1] + part, held[1]), held[2] + part
-    return held[1], held[2]
+        held[0], held[1] = choose(warp < k.warp, held[0] + part, held[0]), held[1] + part
+    return held[0], held[1]
 
 
 def _write_entry(k: Builder, target: Address, words: tuple[ExprLike, ...]) -> None:

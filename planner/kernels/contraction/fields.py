@@ -31,6 +31,7 @@ class ContractionFields:
     def __init__(self, t: TileProgram, c: Contraction, sources: Sequence[Source]) -> None:
         self.t, self.c, self.sources = t, c, sources
         self.lengths = {**c.extents, "no rows": lift(1), "no columns": lift(1)}
+        self._outputs = math.prod(map(c.extent, (*c.batch, *c.rows, *c.cols)), start=lift(1))
         self._tiling()
         self._axes()
         self._memory()
@@ -75,7 +76,7 @@ class ContractionFields:
         meaning = (
             "1 if consumer warpgroups take whole tiles in turn, so that one stores while another multiplies."
         )
-        results = math.prod(c.extent(dim).hi for dim in (*c.batch, *c.rows, *c.cols)) * len(c.products)
+        results = self._outputs.hi * len(c.products)
         # It needs two tiles on an SM. And a lone warpgroup leaves the tensor cores idle while it promotes sums.
         gains = "wgmma" in families and results > target.sm_count * 128 * 128
         turns = (0, 1) if gains and not c.promotes else (0,)
@@ -116,8 +117,7 @@ class ContractionFields:
         self.stages = number("stages", 1, 256, stages, "Tiles of A and B that shared memory holds.")
 
     def _slices(self) -> None:
-        c, target, number = self.c, self.t.target, self.t.fields.number
-        results = math.prod(c.extent(dim).lo for dim in (*c.batch, *c.rows, *c.cols))
+        target, number, results = self.t.target, self.t.fields.number, self._outputs.lo
         few = target.has("cluster") and not self.by_fma and results <= _FEW_RESULTS * target.sm_count
         splits = (1, 2, 3, 4, *[5] * few, 6, 8, 12, 16, 32)
         self.split_k = number("split_k", 1, 1024, splits, "Slices of K, whose sums are added in order.")
