@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from tileproof.constraints.errors import InputError
 from tileproof.constraints.expr import Expr, ExprLike, lift, total
@@ -12,6 +12,8 @@ from tileproof.targets.dtypes import bits, itemsize
 
 MBARRIER_BYTES = 8
 MBARRIER_COUNTS = 1 << 20  # its arrivals and its bytes are each counted in 20 bits
+
+N = TypeVar("N", int, Expr)
 
 
 def integer_range(dtype: str) -> range | None:
@@ -86,10 +88,14 @@ class Address:
     buffer: Buffer
     coords: tuple[Expr, ...]
 
+    def terms(self, unit: int = 1) -> list[Expr]:
+        """What each axis adds, where an element counts as `unit`. The proofs and the source both sum these."""
+        return [at * (stride * unit) for at, stride in zip(self.coords, self.buffer.strides, strict=True)]
+
     @property
     def offset(self) -> Expr:
         """Elements from the buffer's base."""
-        return total(coord * stride for coord, stride in zip(self.coords, self.buffer.strides, strict=True))
+        return total(self.terms())
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,3 +207,8 @@ class Ring:
     @property
     def nbytes(self) -> int:
         return 2 * self.stages * MBARRIER_BYTES
+
+
+def cursor_place(passed: N, stages: N) -> tuple[N, N]:
+    """The slot of a ring's cursor that has passed so many, and 1 if its parity has flipped."""
+    return passed % stages, passed // stages % 2

@@ -46,7 +46,7 @@ class Program:
     registers: int | None = None
     """The most registers per thread that the compiler may use at entry."""
     dependent_launch: bool = False
-    """The launch may overlap the stream's previous kernel; the body still starts after that has finished."""
+    """The launch may overlap the stream's previous kernel; the body waits for that, after its `head_start`."""
     scalars: tuple[str, ...] = ()
     """The numbers that a call gives: an integer where one of `sizes` has the name, and else an f32."""
 
@@ -60,6 +60,13 @@ class Program:
         uses = (use for statement in all_statements(self.body) for use in statement.effects.memory)
         buffers = (use.address.buffer for use in uses if use.writes)
         return tuple(dict.fromkeys(buffer.name for buffer in buffers if isinstance(buffer, Tensor)))
+
+    @property
+    def head_start(self) -> int:
+        """How many statements need not wait for the previous kernel: the first, if all that it does is prefetch."""
+        effects = [statement.effects for statement in all_statements(self.body[:1])]
+        acts = any(each.memory or each.syncs or each.closing for each in effects)
+        return int(not acts and any(each.prefetches for each in effects))
 
     @property
     def threads(self) -> int:

@@ -416,7 +416,7 @@ class TmaPrefetch(Statement):
     source: TensorMap
     coords: tuple[Expr, ...]
 
-    effects = Effects(feature="tma")
+    effects = Effects(prefetches=True, feature="tma")
 
 
 @dataclass(frozen=True, eq=False)
@@ -569,7 +569,7 @@ class Skip(Statement):
 
     @cached_property
     def effects(self) -> Effects:
-        within = Limit("the slots that are skipped", self.count, range(1 << 31))
+        within = Limit("the slots that are skipped", self.count, range(2**31 - self.ring.stages))
         return Effects(syncs=(Sync("skip", (self.count,), self.ring),), limits=(within,))
 
 

@@ -200,6 +200,11 @@ def _check_swizzle(name: str, swizzle: int) -> None:
     )
 
 
+def _check_width(index: Expr) -> None:
+    if (largest := max(-index.lo, index.hi)) >= 2**63:
+        raise Malformed(f"an index may pass 2^{largest.bit_length() - 1}, and C has only 64 bits", "overflow")
+
+
 class _Checker:
     def __init__(self, program: Program, module: Module) -> None:
         self.program = program
@@ -243,10 +248,7 @@ class _Checker:
     def _check_scope(self, statement: s.AnyStatement, scope: dict[str, Expr | Registers | None]) -> None:
         found, where = operands(statement), f"in kernel {self.program.name}"
         for node in walk(*(item for item in found if isinstance(item, Expr))):
-            if (largest := max(-node.lo, node.hi)) >= 2**63:
-                raise Malformed(
-                    f"an index may pass 2^{largest.bit_length() - 1}, and C has only 64 bits", "overflow"
-                )
+            _check_width(node)
             if node.op == "var":
                 bound = node.name in scope and (scope[node.name] is None or scope[node.name] is node)
                 _need(bound, f"{node.name} is used outside its scope {where}")
@@ -286,6 +288,10 @@ class _Checker:
             for expr in exprs:
                 if expr.sort != sort:
                     raise Malformed(f"{type(statement).__name__} needs {word} in place of {expr}")
+        for at in (use.address for use in effects.memory if not use.tensor_map):
+            if isinstance(at.buffer, Tensor) and at.buffer.index_bits == 64:
+                for node in walk(at.offset):
+                    _check_width(node)
         for sync in effects.syncs:
             if sync.kind == "wait_group":
                 _within("the groups that a wait leaves in flight", sync.count, range(1 << 16), "barriers")

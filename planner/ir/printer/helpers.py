@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
+from tileproof.constraints.ctext import FUNCTIONS, CText
 from tileproof.planner.ir.printer.lines import WIDTH
 
 INLINE = "__device__ __forceinline__"
@@ -30,6 +31,12 @@ class Helpers:
         head = f"template <{template}>\n" if template else ""
         lines = textwrap.indent("\n".join(body), "  ")
         return self.define(name, about, f"{head}{INLINE} {returns} {name}({parameters}) {{\n{lines}\n}}")
+
+    def divisions(self, text: CText) -> None:
+        """Defines those that `text` has called."""
+        for name in text.called:
+            about = "Unsigned division is cheaper, and no dividend here is negative."
+            self.define(name, about, f"{INLINE} {FUNCTIONS[name]}")
 
     def instruction(self, name: str, about: str, ptx: str, parameters: str = "", *inputs: str) -> str:
         """A function that is one statement of PTX with no result."""

@@ -1,6 +1,6 @@
 """The text of one program's indices, addresses and register fragments."""
 
-from tileproof.constraints.ctext import ATOM, FUNCTIONS, PRODUCT, SUM, Code, CText, is_wide
+from tileproof.constraints.ctext import ATOM, PRODUCT, SUM, Code, CText, is_wide
 from tileproof.constraints.expr import Expr, integer, lift, maximum, rebuild, total
 from tileproof.planner.ir.memory import (
     MBARRIER_BYTES,
@@ -11,7 +11,7 @@ from tileproof.planner.ir.memory import (
     Tensor,
 )
 from tileproof.planner.ir.printer import ptx_math
-from tileproof.planner.ir.printer.helpers import INLINE, Helpers
+from tileproof.planner.ir.printer.helpers import Helpers
 from tileproof.planner.ir.printer.names import Names
 from tileproof.planner.ir.program import THREAD_AXES, WARP, Program, all_statements
 from tileproof.targets.dtypes import bits, itemsize
@@ -32,6 +32,16 @@ def _divide_exactly(expr: Expr, divisor: int) -> Expr:
     if expr.op == "mul" and expr.args[1].is_const and expr.args[1].lo % divisor == 0:
         return expr.args[0] * (expr.args[1].lo // divisor)
     return (expr if expr.lo >= 0 else maximum(expr, 0)) // divisor
+
+
+def _row_axis(address: Address) -> int | None:
+    """An axis whose term is one instruction if counted in bytes: 32 bits times a stride that the call gives."""
+    size = itemsize(address.buffer.dtype)
+    for axis, (at, step) in enumerate(zip(address.coords, address.buffer.strides, strict=True)):
+        given = step.op == "var" and step.lo == 0 and not is_wide(0, step.hi * size)
+        if given and not at.is_const and max(-at.lo, at.hi) * step.hi * size < 2**63:
+            return axis
+    return None
 
 
 class Operands:
@@ -103,9 +113,7 @@ class Operands:
 
     def code(self, expr: Expr, narrow: bool = False) -> Code:
         code = (self._text.narrow if narrow else self._text)(self._tidied(expr))
-        for name in self._text.called:
-            about = "Unsigned division is cheaper, and no dividend here is negative."
-            self.helpers.define(name, about, f"{INLINE} {FUNCTIONS[name]}")
+        self.helpers.divisions(self._text)
         return code
 
     def __call__(self, expr: Expr) -> str:
@@ -114,34 +122,26 @@ class Operands:
     def _plus(self, base: str, offset: Expr, narrow: bool, level: int = SUM) -> str:
         return base if offset is lift(0) else f"{base} + {self.code(offset, narrow).within(level)}"
 
-    @staticmethod
-    def _bytes(address: Address) -> Expr:
-        size = itemsize(address.buffer.dtype)
-        return total(
-            at * (stride * size) for at, stride in zip(address.coords, address.buffer.strides, strict=True)
-        )
-
     def address(self, address: Address) -> str:
         """A pointer into a tensor, or a 32-bit shared address."""
         buffer = address.buffer
-        base = self.names("buffer", buffer.name)
+        base, size = self.names("buffer", buffer.name), itemsize(buffer.dtype)
         if not isinstance(buffer, Tensor):
-            return self._plus(base, self._bytes(address), True)
-        size, axes = itemsize(buffer.dtype), list(zip(address.coords, buffer.strides, strict=True))
-        for axis, (at, step) in enumerate(axes if buffer.index_bits == 64 else ()):
-            # A stride that the call gives, counted in 32 bits of bytes, makes each row's address one instruction.
-            if step.op == "var" and step.lo == 0 and not is_wide(0, step.hi * size) and not at.is_const:
-                rest = total(coord * stride for coord, stride in (*axes[:axis], *axes[axis + 1 :]))
-                start = f"(char*)({self._plus(base, rest, False, PRODUCT)})"
-                return self._plus(start, at * (step * size), False, PRODUCT)
-        return self._plus(base, address.offset, buffer.index_bits == 32, PRODUCT)
+            return self._plus(base, total(address.terms(size)), True)
+        elements, row = address.terms(), _row_axis(address) if buffer.index_bits == 64 else None
+        if row is None:
+            return self._plus(base, address.offset, buffer.index_bits == 32, PRODUCT)
+        del elements[row]
+        start = f"(char*)({self._plus(base, total(elements), False, PRODUCT)})"
+        return self._plus(start, address.terms(size)[row], False, PRODUCT)
 
     def barrier(self, name: str, index: Expr) -> str:
         return self._plus(self.names("barriers", name), index * MBARRIER_BYTES, True)
 
     def descriptor(self, operand: MatrixDescriptor) -> str:
         buffer = operand.start.buffer
-        chunks = self.code(_divide_exactly(self._bytes(operand.start), 16), narrow=True).text
+        nbytes = total(operand.start.terms(itemsize(buffer.dtype)))
+        chunks = self.code(_divide_exactly(nbytes, 16), narrow=True).text
         figures = f"{operand.leading_bytes}, {operand.stride_bytes}, {operand.swizzle}"
         base = self.names("buffer", buffer.name)
         return f"{ptx_math.descriptor(self.helpers)}<{figures}>({base}, {chunks})"

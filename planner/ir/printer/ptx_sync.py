@@ -1,5 +1,8 @@
 """PTX that orders work: fences, barriers, mbarriers, groups of asynchronous operations."""
 
+from tileproof.constraints.ctext import CText
+from tileproof.constraints.expr import integer
+from tileproof.planner.ir.memory import cursor_place
 from tileproof.planner.ir.printer.helpers import INLINE, Helpers, asm
 
 # name: (what it does, PTX)
@@ -133,12 +136,15 @@ struct Cursor {{
 
 def skip_slots(helpers: Helpers) -> str:
     cursor_type(helpers)
+    text, passed, stages = CText(), integer("passed", 0, 2**31 - 1), integer("Stages", 1, 2**31 - 1)
+    slot, flipped = map(text, cursor_place(passed, stages))
+    helpers.divisions(text)
     return helpers.function(
         "skip_slots",
         "Advances a cursor `count` times.",
         "Cursor<Stages>& cursor, unsigned count",
         "const unsigned passed = cursor.slot + count;",
-        "cursor.slot = passed % Stages;",
-        "cursor.phase ^= passed / Stages & 1;",
+        f"cursor.slot = {slot.text};",
+        f"cursor.phase ^= {flipped.text};",
         template="int Stages",
     )

@@ -13,7 +13,6 @@ from tileproof.planner.ir.printer.names import Names, comment
 from tileproof.planner.ir.printer.operands import LANE_INDEX, WARP_INDEX, Operands, word_type
 from tileproof.planner.ir.printer.statements import Body
 from tileproof.planner.ir.program import BLOCK_AXES, THREAD_AXES, WARPGROUP, Module, Program, all_statements
-from tileproof.planner.ir.statements import For, If, Let, TmaPrefetch
 from tileproof.planner.ir.wellformed import check_module
 from tileproof.targets.dtypes import itemsize
 
@@ -182,12 +181,7 @@ def _set_up(program: Program, text: Operands) -> Iterator[str]:
 
 
 def _statements(program: Program, body: Body) -> list[str]:
-    """A dependent launch waits for the kernel before it once its opening prefetches are under way."""
-    first = program.body[0] if program.body else None
-    inner = [
-        item for item in all_statements([first] if first else []) if not isinstance(item, Let | If | For)
-    ]
-    early = int(bool(inner) and all(isinstance(item, TmaPrefetch) for item in inner))
+    early = program.head_start
     wait = [f"{ptx_sync.follow_previous_kernel(body.helpers)}();"] if program.dependent_launch else []
     return [*body.lines(program.body[:early]), *wait, *body.lines(program.body[early:])]
 

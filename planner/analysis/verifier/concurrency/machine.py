@@ -16,7 +16,7 @@ from tileproof.planner.analysis.verifier.concurrency.script import Script
 from tileproof.planner.analysis.verifier.concurrency.state import ALL, SELF, Pool, State
 from tileproof.planner.analysis.verifier.concurrency.trades import Trades
 from tileproof.planner.analysis.verifier.work import spend
-from tileproof.planner.ir.memory import MBarriers, Ring
+from tileproof.planner.ir.memory import MBarriers, Ring, cursor_place
 from tileproof.planner.ir.program import WARP
 
 PRODUCE, ACQUIRE, RELEASE = range(3)
@@ -202,8 +202,7 @@ class Machine(Trades):
         return self._first[array.name, rank] + index
 
     def _cursor(self, state: State, agent: int, ring: Ring, which: int) -> tuple[int, int]:
-        """(how often it has wrapped, modulo 2; the slot)"""
-        return divmod(state.cursors[agent][3 * self._rings[ring.name] + which], ring.stages)
+        return cursor_place(state.cursors[agent][3 * self._rings[ring.name] + which], ring.stages)
 
     def _advance(self, state: State, agent: int, ring: Ring, which: int) -> None:
         cursors, place = list(state.cursors[agent]), 3 * self._rings[ring.name] + which
@@ -222,7 +221,7 @@ class Machine(Trades):
             if op.kind == "take_full"
             else ("empty", PRODUCE, ring.producer_phase)
         )
-        wraps, slot = self._cursor(state, agent, ring, which)
+        slot, wraps = self._cursor(state, agent, ring, which)
         return self._first[f"{ring.name}.{side}", rank] + slot, (phase ^ wraps) & 1
 
     def awaited(self, state: State, agent: int) -> int | None:
@@ -258,7 +257,7 @@ class Machine(Trades):
         if not self.wait(state, agent, op):
             return False
         slots = list(state.slots[agent])
-        slots[self.script.slots.index(op.site.slot.name)] = self._cursor(state, agent, op.on, which)[1]
+        slots[self.script.slots.index(op.site.slot.name)] = self._cursor(state, agent, op.on, which)[0]
         state.slots[agent] = tuple(slots)
         return True
 
@@ -278,7 +277,7 @@ class Machine(Trades):
         )
         number = (
             self._first[f"{ring.name}.full", self.agents[agent].rank]
-            + self._cursor(state, agent, ring, PRODUCE)[1]
+            + self._cursor(state, agent, ring, PRODUCE)[0]
         )
         self._count(state, agent, op, [number], count, announced * count)
         self._advance(state, agent, ring, PRODUCE)
@@ -286,7 +285,7 @@ class Machine(Trades):
     def release(self, state: State, agent: int, op: Op) -> None:
         me, ring = self.agents[agent], op.on
         if me.team[0] == agent:
-            slot = self._cursor(state, agent, ring, RELEASE)[1]
+            slot = self._cursor(state, agent, ring, RELEASE)[0]
             ranks = range(self.script.ranks) if ring.cluster_wide else [me.rank]
             numbers = [self._first[f"{ring.name}.empty", rank] + slot for rank in ranks]
             self._count(state, agent, op, numbers, me.warps, 0)
@@ -300,7 +299,7 @@ class Machine(Trades):
         index, mask, *parameters = self.values(state, agent, op)
         for rank in (rank for rank in range(self.script.ranks) if mask >> rank & 1):
             if isinstance(ring := op.on, Ring):
-                number = self._first[f"{ring.name}.full", rank] + self._cursor(state, agent, ring, PRODUCE)[1]
+                number = self._first[f"{ring.name}.full", rank] + self._cursor(state, agent, ring, PRODUCE)[0]
             else:
                 number = self._indexed(state, agent, op, op.on, index, rank)
             self._deliver(state, agent, op, number, parameters)
