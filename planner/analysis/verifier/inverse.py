@@ -1,21 +1,31 @@
 """Inverts index maps digit by digit.
 
 Given `row = 128 * (work % tiles) + l`, it reads `work % tiles` and `l` off `row`; with `work // tiles` from
-another equation it has `work`, and from `work = block_x + grid * trip` the block. This gives two results:
+another equation it has `work`, and from `work = block_x + grid * trip` the block. This gives three results:
 
 - The variables that the indices determine. Each step is taken only with a proof that the lower digits stay
   below the weight of the next, so two runs with equal indices agree on these variables.
+- What the facts about those variables say of the indices, which keeps the writes of two statements apart.
 - A candidate run for any indices, and the condition under which that run exists and gives them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tileproof.constraints.expr import FALSE, Expr, all_of, lift, maximum, total, variables
+from tileproof.constraints.problem import narrow
 from tileproof.planner.analysis.verifier.prover import Prover
 from tileproof.planner.analysis.verifier.sites import Loop
 from tileproof.planner.analysis.verifier.terms import Rewriter, linear, names
+
+
+def _pinned_loops(loops: Sequence[Loop], facts: Sequence[Expr]) -> Iterator[tuple[Expr, Expr]]:
+    """Loops that guards leave one trip. Its variable may have been folded out of the indices."""
+    for var in (loop.var for loop in loops):
+        left = narrow([fact for fact in facts if names(fact) == names(var)])
+        if left and (values := left.domains.get(var.name)) and values[0] == values[-1]:
+            yield var, lift(values[0])
 
 
 class Inverse:
@@ -42,11 +52,14 @@ class Inverse:
             *equations,
             *((a, b) for a, b in stated if names(b) <= given and not names(a) <= given),
         ]
+        self._pending += _pinned_loops(loops, facts)
         self.value = Rewriter(self._values.get)
         self._variables = variables(*facts, *(expr for expr, _ in self._pending))
         while self._step(strict=True):
             pass
         self._determined = {name for name, var in self._variables.items() if self._is_known(var)}
+        self.necessary = [self.value(fact) for fact in facts if self._is_known(fact)]
+        """True of any indices that a run gives."""
 
     def determines(self, var: Expr) -> bool:
         return var.lo == var.hi or var.name in self._determined

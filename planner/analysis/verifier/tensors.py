@@ -376,6 +376,8 @@ class _History:
 
 
 def _apart(context: Context, a: WrittenTile, b: WrittenTile, element: Sequence[Expr]) -> bool:
+    if context.prover.holds((), ~all_of(*a.necessary, *b.necessary), quick=True):
+        return True
     second = _second_run(context)
     axes = zip(a.coords, b.coords, element, strict=True)
     meet = all_of(*((mine == at) & (second(theirs) == at) for mine, theirs, at in axes))

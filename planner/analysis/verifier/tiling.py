@@ -236,6 +236,7 @@ class WrittenTile:
         equations = list(zip(self.coords, element, strict=True))
         given = launch.size_names.union(*map(names, (CONTENTS, *element)))
         self._inverse = Inverse(equations, first.loops, self.facts, given, context.prover)
+        self.necessary = self._inverse.necessary
 
     def has_one_owner(self) -> bool:
         """True only with a proof that no two threads write the same element through this tile."""

@@ -82,9 +82,7 @@ class ContractionFields:
         turns = (0, 1) if gains and not c.promotes else (0,)
         self.ping_pong = fields.one_of("ping_pong", (0, 1), meaning, turns) == 1
         meaning = "1 if a tile's results wait in registers, and are stored during the next tile's steps."
-        # Where a box of rows has ranging sides, `verify` may not see that deferred stores cover the output.
-        provable = len(c.rows) < 2 or all(c.extent(dim).is_const for dim in c.rows)
-        gains &= bits(c.out.dtype) == 16 and c.groups is None and provable
+        gains &= bits(c.out.dtype) == 16 and c.groups is None
         self.defer_store = fields.one_of("defer_store", (0, 1), meaning, (0, 1) if gains else (0,)) == 1
         issuer = "of the warp or warpgroup that issues the instruction."
         self.warp_tile_m = number("warp_tile_m", 1, _MAX_TILE, warp_m, f"Rows {issuer}")

@@ -8,6 +8,7 @@ from mutations import mutants, swapped
 from verified_families import simulated
 
 import tileproof as tp
+from tileproof.ir import maximum, size
 from tileproof.planner.analysis.simulator import SimulationFault, simulate
 from tileproof.planner.ir import statements as s
 from tileproof.planner.ir.program import all_statements
@@ -67,3 +68,31 @@ def test_a_short_product_hides_its_epilogue_and_compiles_without_spills(activati
     plan = tp.plan(op, "h100")
     compiled = tp.lower(plan).compile()
     assert (plan.schedule[field], compiled.spill_bytes, compiled.warnings) == (1, 0, ())
+
+
+def test_a_ranged_convolution_is_proved_with_deferred_stores():
+    op = tp.Conv2d(
+        batch=8,
+        height=tp.Range(8, 64),
+        width=56,
+        in_channels=64,
+        out_channels=128,
+        kernel_size=3,
+        padding=1,
+        dtype="f16",
+    )
+    assert tp.verify(tp.plan(op, "h100", where={"defer_store": 1}), budget=6).ok
+
+
+@pytest.mark.parametrize("most", [1, 40], ids=["one is deferred", "many are"])
+@pytest.mark.parametrize(("early", "broken"), [(0, None), (1, "ownership"), (-1, "coverage")])
+def test_each_tile_is_stored_either_a_round_late_or_at_once(most, early, broken):
+    rows = size("rows", 1, most)
+    k = tp.KernelBuilder("late", grid=2, block=32)
+    out = k.output("out", "f32", (3, rows, size("planes", 1, 9), 32))
+    with k.loop("item", 3 * rows, start=k.block_x, step=2) as item, k.loop("plane", out.shape[2]) as plane:
+        earlier, is_last = maximum(item - 2, 0), item + 2 + early >= 3 * rows
+        k.write(out[earlier // rows, earlier % rows, plane, k.thread], 1.0, item // 2 > 0)
+        k.write(out[item // rows, item % rows, plane, 31 - k.thread], 1.0, is_last)
+    report = tp.verify(k)
+    assert report.obligation(broken).status == "refuted" if broken else report.ok

@@ -217,7 +217,9 @@ class AllPaths(Paths):
         bound = _bindings(question)
 
         def rule(node: Expr) -> Expr | None:
-            name = next(iter(names(node)))
+            if len(names(node)) > 1:
+                return None
+            (name,) = names(node)
             if not _is_relative(bound.get(name, 0)):
                 return lift(bound[name]) if node.op == "var" and name in bound else None
             period, offset = self._periods[name], bound[name] - _BASE
@@ -248,7 +250,7 @@ class AllPaths(Paths):
         if whole not in self._options:
             instance = self._instances[question]
             near = related([instance], [self._statement(*fact) for fact in state.facts.items()])[0][1:]
-            key = (id(instance), frozenset(near))
+            key = (instance, frozenset(near))
             if key not in self._options:
                 self._options[key] = self._possible(instance, near)
             self._options[whole] = self._options[key]
@@ -294,7 +296,7 @@ def _is_not_a_sum(node: Expr) -> bool:
 
 def _period(node: Expr) -> int:
     """After how many trips `(a * counter + b) // c % d` repeats; 0 for any other form, or a long period."""
-    if node.op != "mod" or not node.args[1].is_const:
+    if node.op != "mod" or not node.args[1].is_const or len(names(node)) > 1:
         return 0
     dividend, period = node.args[0], node.args[1].lo
     if dividend.op == "div" and dividend.args[1].is_const:

@@ -275,7 +275,7 @@ class Script:
         most = _MOST_CASES[self._precision]
         followed = [guard for guard in guards if most_cases(guard, local, place.rewrite) <= most]
         certain = len(followed) == len(guards)
-        key = (access, certain, *place.folded, *map(id, followed))
+        key = (access, certain, *place.folded, *followed)
         if key not in self._patterns:
             room = self._room(access, local) if self._precision == "exact" else ()
             pattern = Pattern(self.launch, access, place.folded, position, all_of(*followed), certain, room)
@@ -306,7 +306,7 @@ class Script:
         for use in (use for use in used if use.registers in self._words):
             start = place.rewrite(use.start)
             guards = [g for g in map(place.rewrite, conjuncts(*place.guards)) if names(g) <= names(start)]
-            key = (use.registers, id(start), use.width, use.count, *place.folded, *map(id, guards))
+            key = (use.registers, start, use.width, use.count, *place.folded, *guards)
             if key not in self._masks:
                 axes = {
                     loop.var.name: loop.values or () for loop in place.folded if loop.var.name in names(start)

@@ -152,3 +152,15 @@ def test_a_faulty_histogram_is_refuted_with_keys_that_show_it(fault, broken):
         keys[int(element.removeprefix("keys[")[:-1])] = value
     with pytest.raises(SimulationFault):
         simulate(histogram(**fault), {"keys": keys}, detect_races=True)
+
+
+@pytest.mark.parametrize(("halves", "status"), [(2, "proved"), (1, "refuted")])
+def test_a_parity_may_count_from_where_the_loop_starts(halves, status):
+    k = tp.KernelBuilder("alternate", grid=4, block=32)
+    tile = k.shared("tile", "f32", (2, 32))
+    with k.loop("i", k.scalar(size("n", 1, 1000)), start=k.block_x) as i:
+        half = (i + 4 - k.block_x) % halves
+        k.write(tile[half, k.thread], 1.0)
+        k.barrier()
+        k.read(tile[half, 31 - k.thread])
+    assert tp.verify(k).status == status
