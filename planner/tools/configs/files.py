@@ -42,6 +42,8 @@ class Found:
 class ConfigFile:
     document: dict[str, Any]
     notes: tuple[str, ...]
+    misencoded: str
+    """How it differs from the plain UTF-8 that `json.load(open(path))` takes, if it does."""
 
     @property
     def entries(self) -> dict[str, Any]:
@@ -120,7 +122,11 @@ def read(path: Path) -> ConfigFile:
         raise InputError("it is not text in UTF-8 or UTF-16") from None
     except (RecursionError, ValueError):
         raise InputError("it is nested too deeply, or has a number of thousands of digits") from None
-    config = ConfigFile(document if isinstance(document, dict) else {}, tuple(dict.fromkeys(notes)))
+    encoding = json.detect_encoding(data)
+    wrong = {"utf-8": "", "utf-8-sig": "starts with a byte-order mark"}.get(
+        encoding, f"is in {encoding.upper()}"
+    )
+    config = ConfigFile(document if isinstance(document, dict) else {}, tuple(dict.fromkeys(notes)), wrong)
     has_tiles = any(isinstance(entry, dict) and "BLOCK_SIZE_M" in entry for entry in config.entries.values())
     if not has_tiles and not (config.entries and "=" in path.name):
         raise NotAConfig('it has no entry such as "16": {"BLOCK_SIZE_M": 16, ...}')

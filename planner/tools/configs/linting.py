@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -176,20 +176,21 @@ def _lint_file(
         notes.append(
             f"it was tuned with Triton {version}, which may allocate differently from {release.version}"
         )
-    if crash := load_failure(kernel, config.document):
+    if crash := "; ".join(load_failures(kernel, config)):
         status = worst([status, "infeasible"])
     return FileReport(
         path, status, target.name, dtype or "bf16", entries, crash, tuple(notes), kernel.project
     )
 
 
-def load_failure(kernel: TunedKernel, document: Mapping[str, Any]) -> str:
-    """Why the project's loader raises on the file, if it does. No entry then launches."""
-    keys = kernel.unloadable_keys(document)
-    named = ", ".join(key or '""' for key in keys)[:200]
-    return (
-        named and f"{TITLES[kernel.project]} cannot load a file with keys that are not batch sizes: {named}"
-    )
+def load_failures(kernel: TunedKernel, config: files.ConfigFile) -> dict[str, str]:
+    """Each reason why the project's loader raises on the file, so that no entry launches, and what `port` does."""
+    cannot, found = f"{TITLES[kernel.project]} cannot load a file", {}
+    if config.misencoded:
+        found[f"{cannot} that {config.misencoded}, only plain UTF-8"] = "the ported file is plain UTF-8"
+    if named := ", ".join(key or '""' for key in kernel.unloadable_keys(config.document))[:200]:
+        found[f"{cannot} with keys that are not batch sizes: {named}"] = "they are dropped"
+    return found
 
 
 def lint_entry(kernel: TunedKernel, key: str, entry: Any) -> EntryReport:

@@ -21,7 +21,7 @@ from tileproof.planner.tools.configs.linting import (
     Status,
     counted,
     lint_entry,
-    load_failure,
+    load_failures,
     worst,
 )
 from tileproof.planner.tools.configs.names import FileName, device_name, read_target, target_of_device
@@ -216,9 +216,7 @@ def _port_file(
         return PortedFile(path, status, reason=f"nothing was written, as entry {failed.key}: {failed.reason}")
     if not any(files.is_batch_size(entry.key) for entry in entries):
         return PortedFile(path, "infeasible", reason="nothing was written, as no key is a batch size")
-    notes = list(config.notes)
-    if crash := load_failure(kernel, config.document):
-        notes.append(f"{crash}; they are dropped")
+    notes = [*config.notes, *map("; ".join, load_failures(kernel, config).items())]
     for entry in entries:
         keywords = config.document[entry.key]
         for key, (_, new) in entry.changes.items():

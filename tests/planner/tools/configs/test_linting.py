@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 
@@ -158,12 +159,21 @@ def test_a_folder_goes_on_past_bad_files(tmp_path):
     assert "line 1, column 8" in report.files[0].reason
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
-    path = write(tmp_path)
-    clean = lint_configs(path)
+@pytest.mark.parametrize(
+    ("encoding", "cause"),
+    [("utf-8", ""), ("utf-8-sig", "byte-order"), ("utf-16", "UTF-16"), ("utf-16-le", "UTF-16")],
+)
+def test_a_file_saved_on_windows_passes_only_if_the_servers_can_load_it(tmp_path, encoding, cause):
+    path = write(tmp_path, document={"1": SMALL})
+    (clean,) = lint_configs(path).files
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
-    assert lint_configs(path) == clean
+    with pytest.raises(ValueError, match=r"BOM|decode|Expecting") if cause else contextlib.nullcontext():
+        json.loads(path.read_text("utf-8"))
+    (file,) = lint_configs(path).files
+    assert file.entries == clean.entries and cause in file.reason
+    assert file.status == ("infeasible" if cause else "feasible")
+    (ported,) = tp.port_configs(path, "h100").files
+    assert lint_configs(ported.output) and cause in "".join(ported.notes)
 
 
 @pytest.mark.parametrize(
