@@ -76,6 +76,19 @@ def prepare(op, target, pins):
     return plan.to_json(), {"spill_bytes": compiled.spill_bytes, "warnings": list(compiled.warnings)}
 
 
+def drop_wrong(calls, results, error_of, out):
+    """Notes each call's error in `results`, and keeps only the calls that are right."""
+    for name, call in list(calls.items()):
+        result = results.setdefault(name, {})
+        try:
+            out.fill_(math.nan)
+            result["error"] = error_of(call(0))
+        except Exception as error:  # a peer may lack a shape; the rest are still worth timing
+            result["failure"] = str(error)[:300]
+        if not result.get("error", math.nan) < TOLERANCE:
+            del calls[name]
+
+
 def checker(torch, op, q, k, v):
     """The relative error of a result on some rows of a few heads. An unwritten element anywhere gives NaN."""
     rows = torch.linspace(0, op.seq_q - 1, CHECKED_ROWS, device=q.device).long()
@@ -125,16 +138,7 @@ def measure(torch, op, prepared, rounds, round_ms):
             seen.add(plan.schedule)
             calls[name] = ours(tp.lower(plan))
             results[name] = {"schedule": dict(plan.schedule), "predicted_us": plan.predicted_us, **compiled}
-    error_of = checker(torch, op, *inputs[0])
-    for name, call in list(calls.items()):
-        result = results.setdefault(name, {})
-        try:
-            outs[0].fill_(math.nan)
-            result["error"] = error_of(call(0))
-        except Exception as error:  # a peer may lack a shape; the rest are still worth timing
-            result["failure"] = str(error)[:300]
-        if not result.get("error", math.nan) < TOLERANCE:
-            del calls[name]
+    drop_wrong(calls, results, checker(torch, op, *inputs[0]), outs[0])
     flops = 4 * op.batch * op.heads * op.seq_q * op.seq_kv * op.head_dim / (2 if op.causal else 1)
     for name, timed in timing.time_torch(calls, sets, rounds=rounds, round_ms=round_ms).items():
         results[name] |= {"us": timed.us, "spread": timed.spread, "tflops": flops / timed.us / 1e6}

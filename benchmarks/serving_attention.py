@@ -20,10 +20,11 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise, product
 from pathlib import Path
 
+from attention import drop_wrong
+
 import tileproof as tp
 from tileproof.planner.runtime import driver, timing
 
-TOLERANCE = 5e-3  # bf16 probabilities and a bf16 result each round by up to 2^-8
 FIRST, FLEX = "first choice", "flex"
 PEERS = {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
 
@@ -253,16 +254,7 @@ def measure(case, target, count, lock):
         outs = [each["q"].new_empty(*each["q"].shape[:-1], op.head_dim_v) for each in inputs]
         timed = {name: lambda at, call=call: call(**inputs[at]) for name, call in calls.items()}
         timed |= {name: lambda at, run=run: run(**inputs[at], out=outs[at]) for name, run in kernels.items()}
-        error_of = checker(torch, case, inputs[0])
-        for name, call in list(timed.items()):
-            result = results.setdefault(name, {})
-            try:
-                outs[0].fill_(math.nan)
-                result["error"] = error_of(call(0))
-            except Exception as error:  # a peer may lack a shape; the rest are still worth timing
-                result["failure"] = str(error)[:300]
-            if not result.get("error", math.nan) < TOLERANCE:
-                del timed[name]
+        drop_wrong(timed, results, checker(torch, case, inputs[0]), outs[0])
         rounds = {"rounds": 3, "round_ms": 2} if count else {"rounds": 7, "round_ms": 8}
         for name, item in timing.time_torch(timed, len(inputs), **rounds).items():
             results[name] |= {"us": item.us, "spread": item.spread}

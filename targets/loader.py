@@ -85,6 +85,13 @@ def device_name(target: Target) -> str | None:
     return name
 
 
+def filled_sms(target: Target) -> list[int]:
+    """The SMs that clusters of 1, 2, 3 and so on fill. The last entry holds for larger ones too."""
+    usual = _inherited(_architectures().get(target.arch, {})).get("limits", {})
+    measured = target.limits.cluster_sms or usual.get("cluster_sms", [1])
+    return [max(target.sm_count * sms // measured[0], 1) for sms in measured]
+
+
 def _is_other(model: str, name: str) -> bool:
     """Whether two names have different model numbers of one length, as the H800 and the H200 do."""
     one, other = (sorted(re.findall(r"\d", text)) for text in (model, _key(name)[0]))

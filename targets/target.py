@@ -40,6 +40,8 @@ class Limits(_Record):
     registers_per_thread: Count
     grid: tuple[Extent, Extent, Extent]
     cluster_size: Count = 1
+    cluster_sms: Annotated[tuple[Count, ...], Field(min_length=1, max_length=64)] | None = None
+    """The SMs that clusters of 1, 2, 3 and so on fill, on a GPU with as many as the first says."""
     tensor_memory_columns: Annotated[int, Field(strict=True, ge=0, le=2**16)] = 0
     """Each is 128 lanes of 32 bits."""
 
@@ -112,6 +114,8 @@ class Target(_Record):
             )
         if not self.warp_size <= limits.threads_per_block <= limits.threads_per_sm:
             raise ValueError("limits.threads_per_block must be from warp_size to threads_per_sm")
+        if limits.cluster_sms and max(limits.cluster_sms) > limits.cluster_sms[0]:
+            raise ValueError("limits.cluster_sms starts with all of a GPU's SMs, so no later entry is larger")
         return self
 
     def __hash__(self) -> int:

@@ -10,6 +10,7 @@ from tileproof.planner.tile.axes import Axes, Frame
 from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fragments import Accumulator, Finish
 from tileproof.planner.tile.pointwise import Pointwise, ReadsAhead
+from tileproof.planner.tile.reads import QUAD, equal_run
 from tileproof.planner.tile.views import View
 
 
@@ -19,12 +20,12 @@ class BlockScales:
     def __init__(self, factors: Sequence[Node], views: Mapping[Read, View]) -> None:
         self.factors, self.value = factors, Pointwise(product(*factors), views, 1)
         self.ahead = ReadsAhead(self.value, list(self.value.widths))
+        self._views = [views[read] for read in self.value.widths]
 
     def count(self, cols: Axes, warp_rows: Expr, warp_cols: Expr) -> Expr:
         """What a thread loads for a step. Columns share a scale only as far as no warp's tile cuts their block."""
         counts = []
-        for view in (self.value.views[read] for read in self.value.widths):
-            block = min((at.divisor for at in view.subscripts if cols.names & set(at.axes)), default=0)
+        for block in (equal_run(view, cols) for view in self._views):
             runs = [
                 (warp_cols % run == 0, warp_cols // run)
                 for run in (256, 128, 64, 32, 16, 8)
@@ -35,16 +36,12 @@ class BlockScales:
 
     def work(self, depth: Axes, count: Expr, in_quads: Expr) -> Work:
         """Scales that lie along K are in the cache after the first step."""
-        views = (self.value.views[read] for read in self.value.widths)
-        misses = any(not depth.names & set(view.subscripts[-1].axes) for view in views)
+        misses = any(not depth.names & set(view.subscripts[-1].axes) for view in self._views)
         return Work(reads_ahead=~in_quads & misses, scales=count) if self.factors else Work()
 
     def in_quads(self, cols: Axes) -> bool:
         """Whether the eight columns that four lanes hold share their scales."""
-        views = (self.value.views[read] for read in self.value.widths)
-        return all(
-            at.divisor % 8 == 0 for view in views for at in view.subscripts if cols.names & set(at.axes)
-        )
+        return all(equal_run(view, cols) % (2 * QUAD) == 0 for view in self._views)
 
     def start(self, k: Builder, acc: Accumulator, frame: Callable[[Expr], Frame], steps: Expr) -> None:
         """`frame` gives the output tile's at a step."""

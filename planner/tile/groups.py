@@ -13,15 +13,11 @@ from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.program import GlobalTensor
 from tileproof.planner.tile.scans import last_lane_within, running
-from tileproof.planner.tile.schedulers import GRID_ORDERS, OutputTile, Raster
+from tileproof.planner.tile.schedulers import GRID_ORDERS, USUAL_SIDE, OutputTile, Raster
 
 _THREADS = 128
 _LOADS_AT_ONCE = 4
 _WARP_ROWS = 16
-_USUAL_TILE = (
-    128,
-    256,
-)  # stands for the schedule's, so that the order of tiles is chosen apart from their size
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,13 +84,13 @@ class GroupedRaster(Raster):
         """
         (rows, cols, depth), count = self.sizes, self.t.target.sm_count
         down, across = (
-            maximum(ceil_div(rows, _USUAL_TILE[0]) + self.groups // 2, self.groups),
-            ceil_div(cols, _USUAL_TILE[1]),
+            maximum(ceil_div(rows, USUAL_SIDE) + self.groups // 2, self.groups),
+            ceil_div(cols, 2 * USUAL_SIDE),
         )
         # In rounds, of which a whole one is `count`:
         between_columns = minimum(self.group_m, down) * (across - 1)
         between_rows = minimum(ceil_div(count, self.group_m), across)
-        loaded = maximum(rows, minimum(self.groups, rows) * _USUAL_TILE[0] // 2)
+        loaded = maximum(rows, minimum(self.groups, rows) * USUAL_SIDE // 2)
         again = loaded * between_columns + (down - self.groups) * cols * between_rows
         unread = (self.groups - minimum(self.groups, rows)) * cols
         return (again // count - unread) * (depth * self.element_bytes)

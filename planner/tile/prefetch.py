@@ -43,7 +43,7 @@ class Prefetch(TilePart):
         """How many of the clusters that run together read each tile of A, and each tile of B."""
         raster = self.raster
         down, across = raster.clusters
-        down = minimum(down, maximum(raster.group_m // raster.cluster[0], 1))
+        down = minimum(down, raster.group_height)
         together = maximum(self.t.target.sm_count // self.t.cluster, 1)
         return maximum(minimum(across, ceil_div(together, maximum(down, 1))), 1), maximum(down, 1)
 

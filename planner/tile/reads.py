@@ -8,7 +8,7 @@ from tileproof.constraints.expr import Expr, ExprLike, lift, maximum, minimum
 from tileproof.constraints.layout import Digit, Layout
 from tileproof.planner.ir.builder import Builder, RegisterArray
 from tileproof.planner.ir.values import Value, choose, shuffle
-from tileproof.planner.tile.axes import Frame
+from tileproof.planner.tile.axes import Axes, Frame
 from tileproof.planner.tile.views import View
 
 QUAD = 4  # the lanes that hold one row of a fragment
@@ -21,6 +21,12 @@ def widest(view: View, vector: ExprLike) -> Expr:
     width = minimum(vector, math.gcd(view.pitch.factor * view.packing, 16 * view.packing // view.tensor.size))
     view.tensor.align = maximum(view.tensor.align, width * view.tensor.size // view.packing)
     return width
+
+
+def equal_run(view: View, axes: Axes) -> int:
+    """So many aligned indices along `axes` read the same element; all of them if it is zero."""
+    uses = (at for at in view.subscripts if axes.names & set(at.axes))
+    return math.gcd(*(at.divisor if at.axes == (axes.innermost,) else 1 for at in uses))
 
 
 def first_registers(layout: Layout, most: int) -> Layout:
@@ -81,13 +87,10 @@ class HeldRead:
                 yield Digit(digit.extent // within, digit.row * within, digit.col * within), True
 
     def _block(self, side: int) -> int:
-        """So many aligned rows or columns read the same element; all of them if it is zero."""
-        axes = self.frame.axes[side]
-        uses = [at for at in self.view.subscripts if axes.names & set(at.axes)]
-        if not uses:
+        """Its `equal_run` along a side, as far as the frame and the layout keep that whole."""
+        if not (run := equal_run(self.view, self.frame.axes[side])):
             return 0
-        divisors = [at.divisor if at.axes == (axes.innermost,) else 1 for at in uses]
-        most = math.gcd(*divisors, self.frame.aligned(side))
+        most = math.gcd(run, self.frame.aligned(side))
         spans = [
             (_move(d, side), _move(d, side) * d.extent) for d in (*self.layout.lane, *self.layout.register)
         ]

@@ -14,11 +14,10 @@ from tileproof.constraints.rule import Rule, limit
 from tileproof.planner.tile.cost import Work
 from tileproof.planner.tile.fields import known
 from tileproof.planner.tile.program import TilePart
+from tileproof.targets.loader import filled_sms
 
 GRID_ORDERS = ("persistent", "flat", *(",".join(order) for order in permutations(("m", "n", "batch"))))
-# A cluster lies within one group of SMs. By cuOccupancyMaxActiveClusters, clusters of four or eight
-# blocks fill 120 of an H100's 132 SMs, and those of other sizes these.
-_FILLED_SMS = {3: 117, 5: 110, 6: 102, 7: 105}
+USUAL_SIDE = 128  # stands for a tile's in costs that are not to steer the choice of the tile
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +36,11 @@ class Scheduler(TilePart, ABC, Generic[W]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        t, count = self.t, self.t.target.sm_count
+        t, filled = self.t, filled_sms(self.t.target)
         self.persistent = self.grid_order == "persistent"
         self.blocks = t.cluster * t.cluster_k
-        filled = [(self.blocks == size, max(count * sms // 132, 1)) for size, sms in _FILLED_SMS.items()]
-        self.usable_sms = by_case([(self.blocks <= 2, count), *filled], max(count * 120 // 132, 1))
+        cases = [(self.blocks == size, sms) for size, sms in enumerate(filled, 1) if sms != filled[-1]]
+        self.usable_sms = by_case(cases, filled[-1])
         self.resident = maximum(self.usable_sms // t.cluster * t.blocks_per_sm, 1)
         clusters = select(self.persistent, minimum(self.items, self.resident), self.items)
         t.grid = self.grid(clusters * t.cluster)
@@ -134,6 +133,11 @@ class Raster(Scheduler[OutputTile]):
         return [ceil_div(*axis) for axis in self.covered[:2]]
 
     @property
+    def group_height(self) -> Expr:
+        """In clusters."""
+        return maximum(self.group_m // self.cluster[0], 1)
+
+    @property
     def k_steps(self) -> Expr:
         return ceil_div(*self.covered[2])
 
@@ -208,7 +212,7 @@ class Raster(Scheduler[OutputTile]):
         """Down a group of rows, then across: the tiles in flight form a near square that shares L2."""
         k, (down, across) = self.k, self.clusters
         layer, within = item // (down * across), k.let("tile", item % (down * across))
-        group = max(int(self.group_m // self.cluster[0]), 1)
+        group = int(self.group_height)
         if down.hi <= group:
             return within % down, within // down, layer
         first = k.let("group_start", within // (across * group) * group)

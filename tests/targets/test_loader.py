@@ -2,9 +2,10 @@ import codecs
 
 import pytest
 
-from tileproof import InputError, get_target, list_targets
+from tileproof import InputError, Matmul, get_target, list_targets, plan
 from tileproof.targets import architecture_of, device_name, to_toml
 from tileproof.targets.files import leaves
+from tileproof.targets.loader import filled_sms
 
 SMALL = 'extends = "l40s"\nsm_count = 20\n\n[limits]\nshared_per_block = 49152  # für den Test\n'
 
@@ -197,3 +198,19 @@ def test_letter_case_of_a_files_names(tmp_path):
         ("mma",),
         ("cp_async",),
     )
+
+
+def test_a_file_says_how_many_sms_its_clusters_fill(tmp_path):
+    own = load(tmp_path, 'extends = "h100"\nsm_count = 64\n[limits]\ncluster_sms = [32, 30, 24]')
+    assert filled_sms(own) == [64, 60, 48]
+    pins = {"tile_m": 128, "tile_n": 256, "cluster_m": 2, "cluster_n": 2, "grid_order": "persistent"}
+    assert plan(Matmul(m=8192, n=8192, k=512, dtype="bf16"), own, where=pins).resources.grid[0] == 48
+    with pytest.raises(InputError, match="no later entry is larger"):
+        load(tmp_path, 'extends = "h100"\n[limits]\ncluster_sms = [120, 132]')
+
+
+def test_a_file_that_does_not_say_so_takes_its_architectures_figures(tmp_path):
+    h100 = get_target("h100")
+    older = load(tmp_path, "\n".join(x for x in to_toml(h100).splitlines() if "cluster_sms" not in x))
+    assert older.limits.cluster_sms is None and filled_sms(older) == list(h100.limits.cluster_sms)
+    assert filled_sms(get_target("a100")) == [108]

@@ -38,15 +38,13 @@ from tileproof.planner.tile.passes import Gather
 from tileproof.planner.tile.pointwise import Pointwise
 from tileproof.planner.tile.products import TileProduct
 from tileproof.planner.tile.program import GlobalTensor, TilePart
-from tileproof.planner.tile.schedulers import OutputTile
+from tileproof.planner.tile.schedulers import USUAL_SIDE, OutputTile
 from tileproof.planner.tile.tiles import ATOM_ROWS, BANK_LINE_BYTES, CHUNK_BYTES, SharedTile, panel_span
 from tileproof.planner.tile.windows import Window
 from tileproof.targets.dtypes import itemsize
 
 if TYPE_CHECKING:
     from tileproof.planner.kernels.contraction.program import ContractionProgram
-
-_USUAL_SIDE = 128  # of a tile
 
 
 @dataclass(eq=False)
@@ -381,11 +379,11 @@ class Operand(TilePart):
         """The fewer blocks share a tile, the more of their requests miss L2. So the larger tensor is multicast."""
         c = self.t.c
         readers = math.prod(map(c.extent, c.cols if self.source.is_a else c.rows), start=lift(1))
-        if c.groups or readers.hi <= _USUAL_SIDE:
+        if c.groups or readers.hi <= USUAL_SIDE:
             return Work()
         asked = total(copy.step_work().l2_bytes for copy in self.copies)
-        missed = asked * (_USUAL_SIDE // 2) // maximum(readers, 4 * _USUAL_SIDE)
-        return Work(l2_bytes=select(readers > _USUAL_SIDE, missed, 0))
+        missed = asked * (USUAL_SIDE // 2) // maximum(readers, 4 * USUAL_SIDE)
+        return Work(l2_bytes=select(readers > USUAL_SIDE, missed, 0))
 
     def pruning(self) -> Iterator[Rule]:
         if self.t.target.has("cp_async"):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tileproof.constraints.errors import InputError
-from tileproof.planner.tools.cli.options import Json, PageOutput
+from tileproof.planner.tools.cli.options import Json, PageOutput, ProofBudget
 from tileproof.planner.tools.cli.output import check_output, conclude
 
 _ARGS = (
@@ -31,9 +31,7 @@ def verify_cuda(
         typer.Option(metavar="FLAG", help="For the compiler: --option=-DN=4. May be repeated."),
     ] = None,
     optimised: Annotated[bool, typer.Option("--optimised", help="Prove the optimised code instead.")] = False,
-    budget: Annotated[
-        float | None, typer.Option(metavar="UNITS", help="Work, in about seconds. By default 60.")
-    ] = None,
+    budget: ProofBudget = None,
     output: PageOutput = None,
     as_json: Json = False,
 ) -> None:

@@ -9,6 +9,9 @@ from typing import Annotated, Any, TypeAlias
 import typer
 
 Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON, for errors too.")]
+ProofBudget: TypeAlias = Annotated[
+    float | None, typer.Option(metavar="UNITS", help="Work, in about seconds. By default 60.")
+]
 PageOutput: TypeAlias = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the report as an HTML page.")
 ]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tileproof.constraints.errors import InputError
-from tileproof.planner.tools.cli.options import Json, PageOutput
+from tileproof.planner.tools.cli.options import Json, PageOutput, ProofBudget
 from tileproof.planner.tools.cli.output import check_output, conclude
 
 
@@ -35,9 +35,7 @@ def verify_triton(
             "--target", "-t", metavar="GPU", help="The GPU that the wrapper's tensors claim to be on."
         ),
     ] = "h100",
-    budget: Annotated[
-        float | None, typer.Option(metavar="UNITS", help="Work, in about seconds. By default 60.")
-    ] = None,
+    budget: ProofBudget = None,
     output: PageOutput = None,
     as_json: Json = False,
 ) -> None:
