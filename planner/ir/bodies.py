@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tileproof.constraints.errors import InputError
-from tileproof.constraints.expr import Expr, lift
+from tileproof.constraints.expr import Expr, integer, lift
 from tileproof.planner.ir.memory import Registers
 from tileproof.planner.ir.statements import AnyStatement, Assign, Declare
 from tileproof.planner.ir.traversal import map_operands
@@ -23,7 +23,7 @@ _LONGEST_FORMULA = 100  # in operations, counting a shared part at each use
 
 
 def identifier(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise InputError(f"{name!r} cannot be a name in CUDA source; use letters, digits and underscores")
     return name
 
@@ -49,10 +49,12 @@ class _Body:
 
 
 class Bodies:
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], reuses_names: bool) -> None:
+        self._reuses_names = reuses_names
         self._open = [_Body(set(names))]
         self.kernel_names = self._open[0].names
         self._ever_named: set[str] = set()
+        self._meanings: dict[Expr, object] = {}
         self._written: dict[Registers, int] = {}
         self._saved: dict[Value, Value] = {}
         self.constant: set[Registers] = set()
@@ -74,6 +76,13 @@ class Bodies:
     def new(self, name: str) -> str:
         """A name that no closed body has had either."""
         return _unused(name, self._ever_named | self.kernel_names)
+
+    def variable(self, name: str, meaning: object, lo: int, hi: int, factor: int = 1) -> Expr:
+        """Variables of one name and range are the same, so one that left its block must not pass for this one."""
+        var = integer(self.fresh(name), lo, hi, factor)
+        if not self._reuses_names and self._meanings.setdefault(var, meaning) is not meaning:
+            return self.variable(self.new(name), meaning, lo, hi, factor)
+        return var
 
     def bind(self, name: str) -> str:
         self._open[-1].names.add(found := self.fresh(name))

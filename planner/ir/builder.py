@@ -107,7 +107,8 @@ class Builder(Declarations):
         expr = lift(value)
         if not expr.args or expr.sort != "int":
             return expr
-        var = integer(self._bodies.bind(name), expr.lo, expr.hi, expr.factor)
+        var = self._bodies.variable(name, expr, expr.lo, expr.hi, expr.factor)
+        self._bodies.bind(var.name)
         self.add(s.Let(var, expr))
         return var
 
@@ -118,8 +119,8 @@ class Builder(Declarations):
                 "k.index takes an integer value or a comparison; convert a float with .to('i32')"
             )
         declared = self._ranges.get(value.registers) if isinstance(value, Element) else None
-        # Variables of one name and range are the same, so one that left its block would pass for this one.
-        var = integer(self._bodies.bind(self._bodies.new(name)), *(within or declared or (held[0], held[-1])))
+        lo, hi = within or declared or (held[0], held[-1])
+        var = integer(self._bodies.bind(self._bodies.new(name)), lo, hi)
         self.add(s.Index(var, value if value.dtype in ("u32", "bool") else value.to("i32")))
         return var != 0 if value.dtype == "bool" else var
 
@@ -144,7 +145,7 @@ class Builder(Declarations):
             yield var
 
     def unrolled(
-        self, name: str, stop: int, *, start: int = 0, step: int = 1
+        self, name: str, stop: ExprLike, *, start: ExprLike = 0, step: ExprLike = 1
     ) -> AbstractContextManager[Expr]:
         return self.loop(name, stop, start=start, step=step, unroll=True)
 
@@ -163,7 +164,7 @@ class Builder(Declarations):
             yield
 
     def comment(self, text: str) -> None:
-        self.add(s.Comment(text))
+        self.add(s.Comment(str(text)))
 
     # Data movement
 
@@ -176,8 +177,6 @@ class Builder(Declarations):
     def send(
         self, target: Address, source: Fragment, rank: ExprLike, signal: MBarriers, signal_index: ExprLike = 0
     ) -> None:
-        if not isinstance(signal, MBarriers):
-            raise InputError("a send is counted off mbarriers, and not a ring")
         self.add(s.Send(target, source, lift(rank), signal, lift(signal_index)))
 
     def read(self, source: Address, guard: Condition = True) -> Value:
@@ -320,12 +319,13 @@ class Builder(Declarations):
 
     @contextmanager
     def produce(self, ring: Ring, expect_bytes: ExprLike = 0) -> Iterator[Expr]:
-        slot = integer(self._bodies.fresh("slot"), 0, ring.stages - 1)
+        slot = self._bodies.variable("slot", ring, 0, ring.stages - 1)
         with self._bodies.nested(lambda body: s.Produce(ring, slot, lift(expect_bytes), body), slot):
             yield slot
 
     def acquire(self, ring: Ring, name: str = "slot") -> Expr:
-        slot = integer(self._bodies.bind(name), 0, ring.stages - 1)
+        slot = self._bodies.variable(name, object(), 0, ring.stages - 1)
+        self._bodies.bind(slot.name)
         self.add(s.Acquire(ring, slot))
         return slot
 

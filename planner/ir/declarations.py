@@ -37,6 +37,8 @@ def _axes(shape: Shape) -> tuple[Expr, ...]:
 
 
 def _strides(name: str, shape: tuple[Expr, ...], given: Shape | None) -> tuple[Expr, ...]:
+    if not shape:
+        raise InputError(f"{name} needs at least one axis")
     if given is None:
         return tuple(math.prod(shape[axis + 1 :], start=lift(1)) for axis in range(len(shape)))
     strides = _axes(given)
@@ -66,6 +68,9 @@ def tensor(
 
 
 class Declarations:
+    _reuses_names = True
+    """A closed block's names are free again, as in C. That keeps generated source plain, and its proofs small."""
+
     def __init__(
         self,
         name: str,
@@ -95,7 +100,7 @@ class Declarations:
         self._zeroed: list[Tensor] = []
         self._ranges: dict[Registers, tuple[int, int]] = {}
         """Of what was read from tensors that declare their values."""
-        self._bodies = Bodies((*THREAD_AXES, *BLOCK_AXES, *variables(*self._grid)))
+        self._bodies = Bodies((*THREAD_AXES, *BLOCK_AXES, *variables(*self._grid)), self._reuses_names)
 
         def index(axis: str, extent: int) -> Expr:
             return lift(0) if extent == 1 else integer(axis, 0, extent - 1)

@@ -61,6 +61,13 @@ class Program:
         buffers = (use.address.buffer for use in uses if use.writes)
         return tuple(dict.fromkeys(buffer.name for buffer in buffers if isinstance(buffer, Tensor)))
 
+    @cached_property
+    def pointers(self) -> tuple[Tensor, ...]:
+        """The tensors that it reaches by address, and not only through tensor maps."""
+        uses = (use for statement in all_statements(self.body) for use in statement.effects.memory)
+        addressed = {use.address.buffer.name for use in uses if not use.tensor_map}
+        return tuple(tensor for tensor in self.tensors if tensor.name in addressed)
+
     @property
     def head_start(self) -> int:
         """How many statements need not wait for the previous kernel: the first, if all that it does is prefetch."""

@@ -202,7 +202,8 @@ class Pack(Value):
     def __post_init__(self) -> None:
         if self.element_dtype not in ("f32", *NARROW_FLOATS):
             raise InputError(f"f32 packs into {', '.join(NARROW_FLOATS)}, not {self.element_dtype}")
-        if not 1 <= len(self.sources) <= (room := 32 // bits(self.element_dtype)):
+        room = 32 // bits(self.element_dtype)
+        if not 1 <= len(self.sources) <= room:
             raise InputError(f"a word holds {room} of {self.element_dtype}, not {len(self.sources)}")
 
     @cached_property

@@ -99,6 +99,7 @@ def _check_declarations(program: Program, module: Module) -> None:
         _need(tensor.name in (each.name for each in module.tensors), f"{tensor.name} is not the module's")
         extents += tensor.values or ()
     for name, size in ((node.name, node) for node in walk(*extents, *program.sizes) if node.op == "var"):
+        _check_width(size)
         _need(name in (each.name for each in program.sizes), f"{name} is not a size of {program.name}")
         _need(name not in (*THREAD_AXES, *BLOCK_AXES), f"a shape or a grid cannot depend on {name}")
         _need(not _RESERVED_MARKS.search(name), f"the size {name!r} needs a name without any of . # ' [ ]")

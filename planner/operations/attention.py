@@ -226,7 +226,7 @@ class Attention(Operation):
         weights = xp.exp(logits - row_max)
         row_sum = weights.sum(1)[:, None]
         weights = weights[:, :-1] / row_sum.clip(1, None)  # a row that sees no key stays zero
-        log_sum = xp.where(row_sum > 0, row_max + xp.log(row_sum.clip(1, None)), -math.inf)
+        log_sum = xp.where(row_sum == 0, -math.inf, row_max + xp.log(row_sum.clip(1, None)))
         terms = xp.sqrt((weights @ (k * k) * q * q).sum(1))[:, None] * self.scale
         size = 1 + terms + xp.where(row_sum > 0, abs(row_max), 0.0) + min(self.softcap or 0, 256) / 8
         return weights, log_sum, size * 2.0**-19

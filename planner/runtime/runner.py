@@ -83,7 +83,9 @@ class Runner:
             check_dtype(placed[name].tensor, item.dtype)
             if item.device is not None:
                 placed[name].check_strides(item.strides)
-            if placed[name].tensor.role == "output" and item.read_only:
+            # A NumPy input is copied, and so never written.
+            in_place = placed[name].written and item.device is not None
+            if item.read_only and (in_place or placed[name].tensor.role == "output"):
                 raise InputError(f"{name} is read-only")
         handle = None if stream is None else stream_handle(stream)
         # The first array on a GPU decides the device, the stream and the allocator.

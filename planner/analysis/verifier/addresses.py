@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from tileproof.constraints.evaluate import evaluate
-from tileproof.constraints.expr import Expr, all_of, lift, maximum, total, variables
+from tileproof.constraints.expr import Expr, all_of, any_of, lift, maximum, total, variables
 from tileproof.planner.analysis.verifier.accesses import CHUNK, Access, in_bytes
 from tileproof.planner.analysis.verifier.context import Context
 from tileproof.planner.analysis.verifier.report import Finding
 from tileproof.planner.analysis.verifier.sites import Site
-from tileproof.planner.analysis.verifier.terms import Values
+from tileproof.planner.analysis.verifier.terms import Values, index_variable
 from tileproof.planner.ir.memory import SharedBuffer, Tensor, TensorMap
 from tileproof.targets.dtypes import bits
 
@@ -224,13 +225,25 @@ def _check_strides(context: Context, buffer: Tensor) -> None:
     """Different indices must be different addresses, as the other proofs speak of indices."""
     if not any(a.writes and a.buffer.name == buffer.name for a in context.accesses):
         return
-    for axis in range(len(buffer.shape) - 1):
-        inner = buffer.shape[axis + 1] * buffer.strides[axis + 1]
-        found = context.prover.counterexample((), buffer.strides[axis] >= inner, context.launch.program.sizes)
-        if found is not None:
-            stride, needed = evaluate(buffer.strides[axis], found), evaluate(inner, found)
-            message = f"axis {axis} of {buffer.name} has stride {stride:,}, but each entry spans {needed:,}"
-            context.refute("bounds", message, found, buffer=buffer.name, also=("ownership",))
+    # Mostly each axis steps over the whole of the next, in the order declared or in that of the strides.
+    *outer, last = zip(buffer.strides, buffer.shape, strict=True)
+    for order in (outer, sorted((axis for axis in outer if axis[1].hi > 1), key=lambda axis: -axis[0].hi)):
+        pairs = pairwise([*order, last])
+        if all(context.prover.holds((), step >= extent * inner) for (step, _), (inner, extent) in pairs):
+            return
+    first, second = (
+        buffer[tuple(index_variable(f"{which}.{axis}", n.hi - 1) for axis, n in enumerate(buffer.shape))]
+        for which in ("first", "second")
+    )
+    exist = (at < n for each in (first, second) for at, n in zip(each.coords, buffer.shape, strict=True))
+    differ = any_of(*(a != b for a, b in zip(first.coords, second.coords, strict=True)))
+    least = [*context.launch.program.sizes, *first.coords, *second.coords]
+    if (found := context.prover.example([*exist, differ, first.offset == second.offset], least)) is not None:
+        a, b, strides = (
+            [evaluate(x, found) for x in xs] for xs in (first.coords, second.coords, buffer.strides)
+        )
+        message = f"with strides {strides}, {buffer.name}{a} and {buffer.name}{b} have the same address"
+        context.refute("bounds", message, found, buffer=buffer.name, also=("ownership",))
 
 
 def _check_tensor_map(context: Context, tensor_map: TensorMap) -> None:

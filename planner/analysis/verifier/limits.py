@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tileproof.constraints.ctext import is_wide
 from tileproof.constraints.errors import InputError
 from tileproof.constraints.expr import maximum, round_up
 from tileproof.planner.analysis.verifier.context import Context
@@ -13,6 +14,7 @@ from tileproof.targets.catalog import instructions
 from tileproof.targets.target import Feature, Target
 
 _MOST_THREADS_ALONG_Z = 64
+_MOST_PARAMETER_BYTES = 32764
 _FIRST_WITH_MBARRIERS = 80
 _SHARED_ON_EVERY_GPU = 48 * 1024
 
@@ -40,6 +42,7 @@ def check_limits(context: Context, module: Module, target: Target | None) -> Non
     for count, what, limit in (
         (program.threads, "threads", limits.threads_per_block),
         (program.block[2], "threads along z", _MOST_THREADS_ALONG_Z),
+        (_parameter_bytes(program), "bytes of parameters", _MOST_PARAMETER_BYTES),
         (registers, "registers a thread", limits.registers_per_thread),
         (warps * int(round_up(registers * WARP, limits.register_unit)), "registers", limits.registers_per_sm),
     ):
@@ -47,6 +50,14 @@ def check_limits(context: Context, module: Module, target: Target | None) -> Non
             context.refute("bounds", f"a block has {count:,} {what}, and {arch} allows {limit:,}")
     with context.ledger.attempt("the grid", "bounds", "convergence"):
         _check_grid(context, arch, limits.grid)
+
+
+def _parameter_bytes(program: Program) -> int:
+    """Each is aligned to its own size."""
+    end = 128 * len(program.tensor_maps) + 8 * len(program.pointers)
+    for size in program.sizes:
+        end = int(round_up(end, 8)) + 8 if is_wide(size.lo, size.hi) else end + 4
+    return end + 4 * len(program.floats)
 
 
 def _check_grid(context: Context, arch: str, limits: tuple[int, int, int]) -> None:

@@ -18,7 +18,7 @@ from tileproof.targets.dtypes import bits
 from tileproof.targets.target import Target
 
 _ACTIVATIONS = {
-    "relu": "tl.maximum(acc, 0)",
+    "relu": "tl.maximum(acc, 0, propagate_nan=tl.PropagateNan.ALL)",
     "gelu": "0.5 * acc * (1 + tl.erf(acc * 0.7071067811865476))",
     "silu": "acc * tl.sigmoid(acc)",
 }

@@ -64,10 +64,7 @@ def _print_kernels(
     for number, program in enumerate(module.programs):
         # The suffix keeps a kernel called `exp` or `norm` apart from CUDA's own functions.
         name = program.name if program.name.endswith("kernel") else f"{program.name}_kernel"
-        uses = (use for statement in all_statements(program.body) for use in statement.effects.memory)
-        addressed = {use.address.buffer.name for use in uses if not use.tensor_map}
-        pointers = tuple(tensor for tensor in program.tensors if tensor.name in addressed)
-        entries.append(Entry(functions(str(number), name), program, pointers))
+        entries.append(Entry(functions(str(number), name), program, program.pointers))
         names = Names(taken)
         kernels.append("\n".join(_kernel(entries[-1], Operands(program, helpers, names))))
         given |= names.given

@@ -123,7 +123,7 @@ class Results(TilePart):
         op, share = self.f.op, None
         if op.sinks:
             sink = k.read(self.arguments.use(k, "sinks")[head], head < op.heads) * math.log2(math.e)
-            both = apply("max", row_max, sink)
+            both = apply("max_nan", row_max, sink)
             share = apply("exp2", row_max - both)
             row_max, row_sum = both, row_sum * share + apply("exp2", sink - both)
         if self.lse:

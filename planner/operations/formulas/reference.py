@@ -27,7 +27,7 @@ _STEEPEST = {"gelu": 1.13, "gelu_tanh": 1.13, "silu": 1.1, "sigmoid": 0.25, "tan
 
 
 def _sigmoid(f64: Float64, x: Any) -> Any:
-    return 1 / (1 + f64.xp.exp((-x).clip(None, 700)))
+    return f64.xp.exp(x.clip(None, 0)) / (1 + f64.xp.exp(-abs(x)))
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

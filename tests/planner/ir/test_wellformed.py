@@ -26,6 +26,20 @@ def in_role(*arguments):
     return build
 
 
+def namesake(variable):
+    """The first variable has left its block, and a second has its name and range."""
+
+    def build(k):
+        tile = k.shared("tile", "f32", (2, 4))
+        ring = k.ring("ring", [tile], consumer_warps=1)
+        with k.when(k.thread < 32):
+            first = variable(k, ring, 0)
+        variable(k, ring, 1)
+        k.read(tile[first, 0])
+
+    return build
+
+
 def registers_of_a_closed_block(k):
     with k.when(k.thread < 3):
         inner = k.registers("inner", "f32")
@@ -72,6 +86,18 @@ FAULTS = [
     (lambda k: k.write(k.output("out", "f32", 1)[0], other().registers("r", "f32")[0]), "outside its scope"),
     (lambda k: k.write(k.output("out", "f32", 9)[size("n", 0, 8)], 0), "outside its scope"),
     (registers_of_a_closed_block, "outside its scope"),
+    (namesake(lambda k, ring, turn: k.let("row", (k.thread + turn) % 2)), "row is used outside"),
+    (namesake(lambda k, ring, turn: k.acquire(ring)), "slot is used outside"),
+    (lambda k: k.read(k.input("x", "f32", 4)), "source of k.read must be an address"),
+    (lambda k: k.load(k.registers("r", "f32"), k.input("x", "f32", 4)[0]), "must be a fragment"),
+    (lambda k: k.release(k.mbarriers("m", 1, 1)), "must be Ring, not MBarriers"),
+    (lambda k: k.ring("r", k.shared("s", "f32", (2, 4)), consumer_warps=1), "a list of SharedBuffers"),
+    (lambda k: k.tma_prefetch(k.input("x", "f32", 4), (0,)), "must be a tensor map"),
+    (lambda k: k.wgmma_fence(k.registers("r", "f32").part()), "must be an array"),
+    (lambda k: k.mbarriers("m", k.thread, 1), "count of k.mbarriers must be a constant"),
+    (lambda k: k.scalar(size("n", 0, 2**63)), "only 64 bits"),
+    (lambda k: k.shared("s", "f32", ()), "at least one axis"),
+    (lambda k: pack("f16"), "not 0"),
     (lambda k: (k.input("a", "f32", size("n", 1, 4)), k.input("b", "f32", size("n", 1, 9))), "two sizes"),
     (lambda k: k.input("x", "f32", (4, 4), (-4, 1)), "negative"),
     (lambda k: k.input("x", "f32", -4), "extent"),

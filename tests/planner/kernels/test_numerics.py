@@ -29,6 +29,16 @@ def test_activations_at_the_ends_of_the_range(activation, expected, split_k):
     op = tp.Matmul(m=4, n=1, k=64, dtype="f32", activation=activation)
     out = kernel(op, split_k=split_k).simulate(a, np.ones((64, 1), np.float32))
     np.testing.assert_allclose(out[:, 0], expected, rtol=1e-6)
+    if activation == "silu":
+        np.testing.assert_allclose(op.reference(a, np.ones((64, 1), np.float32))[:, 0], expected, rtol=1e-6)
+
+
+def test_a_nan_key_or_sink_makes_its_head_nan_and_no_other():
+    op = tp.Attention(batch=1, heads=3, seq_q=4, seq_kv=16, head_dim=32, dtype="bf16", sinks=True, lse=True)
+    inputs = op.random_inputs()
+    inputs["k"][0, 0, 3, 0] = inputs["sinks"][1] = np.nan
+    for result in (*kernel(op).simulate(**inputs), *op.reference(**inputs)):
+        assert np.isnan(result[0, :2]).all() and np.isfinite(result[0, 2]).all()
 
 
 @pytest.mark.parametrize("target", ["a100", "h100"])

@@ -108,6 +108,10 @@ def test_a_read_only_array_is_read_but_never_written(fake_gpu):
     kernel(a, b, out=out)
     with pytest.raises(tp.InputError, match="out is read-only"):
         kernel(out, b, out=a)
+    k = tp.KernelBuilder("in_place", grid=1, block=128)
+    k.write(k.input("x", "f16", (128, 128))[0, k.thread], 1.0)
+    with pytest.raises(tp.InputError, match="x is read-only"):
+        k.kernel()(a)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """A kernel that the GPU it names cannot start is refuted."""
 
+import contextlib
+
 import pytest
 from verified_families import simulated
 
@@ -97,3 +99,27 @@ def test_wgmma_is_proved_on_a_target_that_gives_up_tma(tmp_path):
     plan = tp.check(op, target, {"instruction": "wgmma_64x64x16"}).plan
     assert "fence.proxy" in tp.lower(plan).source
     assert tp.verify(plan).ok
+
+
+@pytest.mark.parametrize(("scalars", "ok"), [(31, True), (32, False)])
+def test_parameters_past_the_limit_are_refuted_as_the_compiler_refuses_them(nvrtc, scalars, ok):
+    k = tp.KernelBuilder("maps", grid=1, block=32)
+    x = k.input("x", "f32", 32)
+    for _ in range(255):
+        k.tensor_map(x, (32,))
+    for number in range(scalars):
+        k.scalar(f"alpha{number}")
+    assert tp.verify(k).ok == ok
+    with contextlib.nullcontext() if ok else pytest.raises(tp.CompileError, match="parameter space"):
+        k.kernel().compile()
+
+
+@pytest.mark.parametrize(
+    ("heads", "strides", "ok"), [(4, (32, 128), True), (1, (0, 32), True), (4, (32, 96), False)]
+)
+def test_an_outputs_axes_may_lie_in_any_order_but_share_no_address(heads, strides, ok):
+    tokens = size("tokens", 1, 4096)
+    k = tp.KernelBuilder("permuted", grid=(tokens, heads), block=32)
+    k.write(k.output("out", "f32", (heads, tokens, 32), (*strides, 1))[k.block_y, k.block_x, k.thread], 1.0)
+    report = tp.verify(k)
+    assert report.ok if ok else "out[0, 1, 0] and out[3, 0, 0] have the same" in report.findings[0].message

@@ -148,7 +148,7 @@ def test_tma_reads_what_was_sent_only_after_a_proxy_fence(fence, broken):
         ({"cluster": 1}, "cluster of several blocks"),
         ({"dtype": "f16"}, "bytes, not 2"),
         ({"space": "output"}, "in shared memory"),
-        ({"ring": True}, "not a ring"),
+        ({"ring": True}, "not Ring"),
     ],
 )
 def test_a_send_that_has_no_instruction_is_refused(change, words):

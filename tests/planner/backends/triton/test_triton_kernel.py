@@ -93,3 +93,11 @@ def test_kernels_match_float64_on_the_gpu(op):
     if op.dtype == "e4m3" and arch in ("sm_80", "sm_86"):
         pytest.skip("this GPU has no e4m3")
     assert_correct(op, arch, "cuda")
+
+
+def test_relu_compiles_to_the_maximum_that_passes_nan():
+    from triton_oracle import allocate
+
+    op = tp.Matmul(m=32, n=32, k=32, dtype="f16", activation="relu")
+    text = str(allocate(tp.lower(tp.plan(op, "a100", lowering="triton")).request()))
+    assert "arith.maximumf" in text and "arith.maxnumf" not in text
