@@ -86,9 +86,14 @@ class ConflictSearch:
             live = without_leads(self.rules, cores)
             if cores and self._find(live, active) is not None:
                 return
-            core = self._core(self._culprits(live, active), active)
             unmended = [known for known in cores if set(known.requirements) <= set(active)]
-            if unmended and len(core.rules) > 1 and core.lead.needed is None:
+            culprits = self._one_culprit(live, active)
+            core = None
+            if culprits or not (
+                unmended and self._conflicts(r for r in (*live, *active) if r.needed is None)
+            ):
+                core = self._core(culprits or self._chain(live, active), active)
+            if core is None or (unmended and len(core.rules) > 1 and core.lead.needed is None):
                 # A chain with no limit in it may only restate a known conflict: mend those and look again.
                 if not all(known.requirements for known in unmended):
                     return
@@ -152,8 +157,8 @@ class ConflictSearch:
         broken = [r for r in self.rules if any(fold(at) is FALSE for at in space.at_points(r.holds))]
         return sorted(broken, key=_blame_order)
 
-    def _culprits(self, rules: Sequence[Rule], requirements: Sequence[Rule]) -> list[Rule]:
-        """Rules that cannot hold under the requirements: a single one, if definitions alone show that."""
+    def _one_culprit(self, rules: Sequence[Rule], requirements: Sequence[Rule]) -> list[Rule]:
+        """A rule that cannot hold under the requirements, with the definitions if it takes them to show that."""
         definitions = [rule for rule in rules if rule.definition]
         suspects = sorted(without(rules, definitions), key=_blame_order)
         for rule in suspects:
@@ -164,6 +169,12 @@ class ConflictSearch:
         for rule in suspects:
             if self._find(definitions, requirements, [rule]) is None:
                 return [rule, *definitions]
+        return []
+
+    def _chain(self, rules: Sequence[Rule], requirements: Sequence[Rule]) -> list[Rule]:
+        """Rules that together cannot hold under the requirements."""
+        definitions = [rule for rule in rules if rule.definition]
+        suspects = sorted(without(rules, definitions), key=_blame_order)
         # The order in which rules are tried decides the chain, and a short chain is easier to follow.
         simplest = sorted(suspects, key=lambda rule: len(self.space.names_in(rule.holds)))
         chains = (self._grow([*order, *definitions], requirements, []) for order in (suspects, simplest))
@@ -184,7 +195,7 @@ class ConflictSearch:
         if len(rules) > 1:
             rules = self._shrink(_definitions_first(rules), requirements)
         kept = tuple(self._shrink(requirements, rules))
-        blamed = sorted((rule for rule in rules if not rule.definition), key=_blame_order) or rules
+        blamed = sorted((r for r in self.rules if r in rules and not r.definition), key=_blame_order) or rules
         lead = Core(tuple(blamed), kept).lead
         if lead.needed is not None:  # a limit with its figures says it all
             blamed = [rule for rule in blamed if rule is lead]
@@ -206,7 +217,7 @@ class ConflictSearch:
         later = self._halve(second, [*fixed, *first])
         return [*self._shrink(first, [*fixed, *later]), *later]
 
-    def _conflicts(self, rules: Sequence[Rule]) -> bool:
+    def _conflicts(self, rules: Iterable[Rule]) -> bool:
         """Keeps a member in doubt: the conflict stays true, though it may then not be minimal."""
         try:
             with self.space.spending(1 / 8):

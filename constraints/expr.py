@@ -248,6 +248,8 @@ FALSE = lift(False)
 
 def integer(name: str, lo: int, hi: int, multiple_of: int = 1) -> Expr:
     """A variable over the multiples of `multiple_of` from `lo` to `hi`, both included."""
+    if multiple_of < 1:
+        raise InputError(f"{name}: multiple_of must be 1 or more, not {multiple_of}")
     domain = range(-(-lo // multiple_of) * multiple_of, hi + 1, multiple_of)
     if not domain:
         raise InputError(f"{name} has no multiple of {multiple_of} from {lo} to {hi}")

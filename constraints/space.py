@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import TypeAlias
 
 from tileproof.constraints import engine
@@ -13,20 +14,24 @@ from tileproof.constraints.errors import Undecided
 from tileproof.constraints.evaluate import Evaluator, Substitution
 from tileproof.constraints.expr import FALSE, TRUE, Expr, Scalar, all_of, variables
 from tileproof.constraints.formulation import Formulation
+from tileproof.constraints.mending import mend
 from tileproof.constraints.outcome import Budget, Outcome
-from tileproof.constraints.problem import Domains, conjuncts
+from tileproof.constraints.problem import Domains, conjuncts, variables_of
 
 Values: TypeAlias = dict[str, Scalar]
 
 _SPENT = "the solver's budget ran out"
 _ROUND_NUMBERS = (0, *(2**bit for bit in range(9)))
+_SHORT_DOMAIN = 128
+_ROUNDS_OF_MENDING, _UNITS_PER_MENDING = 3, 0.003
 _BEFORE_CHECKING = 0.9  # the rest of a budget is for checking a schedule at every size
 _FIRST_TRY = 0.1  # units of budget; most questions take under a third of this
 
 
 class Space:
-    """Finds schedules that meet conditions. It remembers them, since one often answers the next question.
+    """Finds schedules that meet conditions.
 
+    It remembers them, and the conditions that had none, since one answer often settles the next question.
     When the budget runs out before there is an answer, `solve` says "unknown" and the rest raise `Undecided`.
     """
 
@@ -42,6 +47,17 @@ class Space:
         self._usual = {name: (item.search or item.var.domain)[0] for name, item in model.fields.items()}
         lowest = {name: item.var.lo for name, item in model.fields.items() if item.var.sort == "int"}
         self._known = [self._usual, {**self._usual, **lowest}]
+        self._impossible: list[frozenset[Expr]] = []
+
+    @cached_property
+    def _options(self) -> Domains:
+        """The values worth a quick try: all of a short domain, or else the searched and the round ones."""
+        options = {}
+        for name, item in self.model.fields.items():
+            domain = item.var.domain
+            others = [n for n in _ROUND_NUMBERS if n in domain] if domain[_SHORT_DOMAIN:] else domain
+            options[name] = tuple(dict.fromkeys((*item.search, *others)))
+        return options
 
     @contextmanager
     def spending(self, share: float) -> Iterator[None]:
@@ -92,35 +108,74 @@ class Space:
 
     def find(self, conditions: Sequence[Expr]) -> Values | None:
         """Any schedule that meets the conditions."""
+        if (found := self.guess(conditions)) is not None or self._ruled_out(conditions):
+            return found
+        # Now and then the wide domains hide every solution, where among a few values one is soon found.
+        if found := self.among_searched(conditions, also=self._options):
+            return found
+        outcome = self.solve(conditions, {})
+        if outcome.status == "unknown":
+            raise Undecided(_SPENT)
+        return outcome.values if outcome.found else None
+
+    def guess(self, conditions: Sequence[Expr]) -> Values | None:
+        """A known schedule that meets the conditions, or one a few changes away. None proves nothing."""
         fixed, rest = split_pins(conditions)
-        if fixed is None:
+        if fixed is None or self._ruled_out(conditions):
             return None
         pinned = {name: value for name, value in fixed.items() if name in self._usual}
         for known in reversed(self._known):
-            guess = {**known, **pinned}
-            if all(map(self.evaluator(guess), rest)) and self._always(guess, conditions):
-                return guess
-        return self.least(conditions, ())
+            values = {**known, **pinned}
+            if all(map(self.evaluator(values), reversed(rest))) and self._always(values, conditions):
+                return values
+        options = {name: values for name, values in self._options.items() if name not in pinned}
+        values, easy = {**self._known[-1], **pinned}, set(rest)
+        for _ in range(0 if self.budget.exhausted else _ROUNDS_OF_MENDING):
+            origins = {instance: condition for condition in rest for instance in self.at_points(condition)}
+            values, stubborn = mend(values, list(origins), options)
+            self.budget.spend(_UNITS_PER_MENDING)
+            if not stubborn and self._always(values, conditions):
+                self._known.append(values)
+                return values
+            # The solver gets only the conditions that resisted. It rules them out, or gives a new start.
+            easy.difference_update(origins[instance] for instance in stubborn)
+            outcome = self.solve([each for each in conditions if each not in easy], {}, units=_FIRST_TRY)
+            if not outcome.found:
+                break
+            names = variables_of(*(each for each in rest if each not in easy))
+            values |= {name: outcome.values[name] for name in names if name in options}
+        return None
 
-    def least(self, conditions: Sequence[Expr], objectives: Sequence[Expr]) -> Values | None:
-        """The schedule that is least in `objectives`, compared in order, at the largest sizes."""
-        outcome = self.solve(conditions, {}, objectives, _FIRST_TRY if objectives else _FIRST_TRY / 4)
+    def _ruled_out(self, conditions: Sequence[Expr]) -> bool:
+        return any(map(frozenset(conditions).issuperset, self._impossible))
+
+    def least(
+        self, conditions: Sequence[Expr], objectives: Sequence[Expr], decisive: Sequence[Expr] | None = None
+    ) -> Values | None:
+        """The schedule that is least in `objectives`, compared in order, at the largest sizes.
+
+        `decisive` are a few of the conditions. The least under those alone is a bound that is often reached.
+        """
+        if not objectives:
+            return self.find(conditions)
+        goals = [self.at_points(objective)[0] for objective in objectives]
+        if (
+            decisive is not None
+            and (bound := self.solve(decisive, {}, goals, _FIRST_TRY / 2)).status == "optimal"
+        ):
+            reached = [goal <= least for goal, least in zip(goals, bound.objective, strict=True)]
+            also = {name: [value] for name, value in bound.values.items()}
+            if found := self.among_searched([*conditions, *reached], also=also):
+                return found
+        outcome = self.solve(conditions, {}, objectives, _FIRST_TRY)
         if outcome.decided:
             return outcome.values if outcome.found else None
-        # Now and then the wide domains hide every solution. Among the searched values one is soon found,
-        # which leaves only the easier question of whether any other beats it.
-        best = self.among_searched(conditions, objectives) or outcome.values
-        round_numbers = dict.fromkeys(self._usual, _ROUND_NUMBERS)
-        best = best or self.among_searched(conditions, also=round_numbers) or {}
-        if not best:
-            outcome = self.solve(conditions, {})
-            if outcome.status == "unknown":
-                raise Undecided(_SPENT)
-            if not outcome.found:
-                return None
-            best = outcome.values
+        # A schedule from among the searched values leaves only the easier question of whether any beats it.
+        best = self.among_searched(conditions, objectives) or outcome.values or self.find(conditions)
+        if best is None:
+            return None
         settled = list(conditions)
-        for goal in (self.at_points(objective)[0] for objective in objectives):
+        for goal in goals:
             better = [*settled, goal < self.evaluator(best)(goal)]
             outcome = self.solve(better, {}, [goal], self.budget.remaining / 4)
             self.complete &= outcome.decided
@@ -174,8 +229,11 @@ class Space:
         It solves for the sizes seen so far, and adds any size that breaks the answer, until none does.
         """
         fixed, rest = split_pins(conditions)
-        if fixed is None or any(value not in domains.get(name, [value]) for name, value in fixed.items()):
+        if fixed is None or self._ruled_out(conditions):
             return Outcome("infeasible")
+        if any(value not in domains.get(name, [value]) for name, value in fixed.items()):
+            return Outcome("infeasible")
+        anywhere = not domains
         domains = {**domains, **{name: (value,) for name, value in fixed.items() if name in self._usual}}
         rest += [self.ranging[name] == value for name, value in fixed.items() if name in self.ranging]
         goals = [self.at_points(objective)[0] for objective in objectives]
@@ -185,6 +243,8 @@ class Space:
         while True:
             instances = [instance for condition in rest for instance in self.at_points(condition)]
             outcome = engine.solve(instances, domains=domains, minimize=goals, ordered=ordered, budget=budget)
+            if outcome.status == "infeasible" and anywhere:
+                self._impossible.append(frozenset(conditions))
             if not outcome.found:
                 return outcome
             values = {**self._usual, **outcome.values}

@@ -43,10 +43,10 @@ def nearest_relaxations(
         # The least blamed come first, and the sort keeps them first among equals.
         for requirement in reversed(question.requirements):
             if all(requirement in core.requirements for core in cores):
-                found += _drop(question, space, [requirement], then)
+                found += _drop(question, space, cores, [requirement], then)
         found.sort(key=lambda relaxation: _ratio(space, relaxation))
         while len(found) < MAX_REPAIRS and (several := _fewest_to_drop(question, space, cores, found)):
-            found += _drop(question, space, several, then)
+            found += _drop(question, space, cores, several, then)
     except Undecided:
         space.complete = False
     return found[:MAX_REPAIRS]
@@ -66,14 +66,19 @@ def changes_of(question: Question, space: Space, relaxation: Relaxation) -> dict
 
 
 def _drop(
-    question: Question, space: Space, dropped: Sequence[Requirement], then: Sequence[Expr]
+    question: Question,
+    space: Space,
+    cores: Sequence[Core],
+    dropped: Sequence[Requirement],
+    then: Sequence[Expr],
 ) -> list[Relaxation]:
     """The nearest schedule that keeps every other requirement, if there is one."""
     conditions = holding(question.rules, question.model.guarantees, without(question.requirements, dropped))
     usual = [rule.holds | tile for rule in dropped for tile in _usual_tiles(question, rule)]
     nearness = _nearness(question, dropped) if dropped[1:] else [_distance(question, dropped[0])]
+    members = holding(without((rule for core in cores for rule in core.members), dropped))
     for extra in (usual, []) if usual else ([],):
-        values = space.least([*conditions, *extra], [*nearness, *then])
+        values = space.least([*conditions, *extra], [*nearness, *then], None if then else [*members, *extra])
         if values is not None:
             return [Relaxation(_broken(space, dropped, values), values)]
     return []

@@ -77,9 +77,9 @@ def near_miss(question: Question, space: Space, core: Core, cores: Sequence[Core
     for obeyed in ([*rules, *wanted, *own], [*definitions, *wanted, *own], [*wanted, *own], own):
         conditions = holding(obeyed)
         if lead.needed is None or lead.available is None:
-            values = space.least(conditions, _gap(lead.holds))
+            values = space.least(conditions, _gap(lead.holds), holding(own))
         else:
-            values = _least_excess(space, conditions, lead.holds, lead.needed - lead.available)
+            values = _least_excess(space, conditions, holding(own), lead.holds, lead.needed - lead.available)
         if values is not None:
             return values
     return None
@@ -93,10 +93,12 @@ def _gap(holds: Expr) -> list[Expr]:
     return [maximum(left - right, right - left)]
 
 
-def _least_excess(space: Space, conditions: Sequence[Expr], holds: Expr, excess: Expr) -> Values | None:
+def _least_excess(
+    space: Space, conditions: Sequence[Expr], own: Sequence[Expr], holds: Expr, excess: Expr
+) -> Values | None:
     while True:
         seen = len(space.points)
-        values = space.least(conditions, [maximum(*space.at_points(excess))])
+        values = space.least(conditions, [maximum(*space.at_points(excess))], own)
         if values is None or space.breaking_point(values, holds) not in space.points[seen:]:
             return values
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tileproof.constraints.conflicts import holding
+from tileproof.constraints.errors import Undecided
 from tileproof.constraints.expr import TRUE, Expr, Scalar, any_of, integer, select, total
 from tileproof.constraints.outcome import Outcome
 from tileproof.constraints.problem import Domains
@@ -40,20 +41,26 @@ def scopes(question: Question, space: Space, pruning: Sequence[Expr]) -> Iterato
     yield Scope([*sure, *preferences], usual)
 
     near, kept_near = _keep_most(space, sure, preferences, usual)
-    witness = near if near.found else space.solve(sure, {})
-    if witness.status == "unknown":
-        yield Scope(sure, {}, warnings=("the budget ran out",))
-    if not witness.found:
+    try:
+        witness = near.values if near.found else space.find(sure)
+        if witness is None:
+            return
+        flawless = space.guess([*sure, *preferences])
+    except Undecided:
+        yield Scope(sure, {}, near.values, ("the budget ran out",))
         return
-    far, kept = _keep_most(space, sure, preferences, {}, _UNITS_FOR_PREFERENCES)
+    if flawless is not None:
+        far, kept = Outcome("optimal", flawless, (0,)), preferences
+    else:
+        far, kept = _keep_most(space, sure, preferences, {}, _UNITS_FOR_PREFERENCES)
     if near.found and (not far.found or near.objective <= far.objective):
         yield Scope([*sure, *kept_near], usual, near.values)
         return
-    witness = far if far.found else witness
-    domains = _widened(space, [*sure, *kept], pruning, usual, witness.values)
+    witness = far.values or witness
+    domains = _widened(space, [*sure, *kept], pruning, usual, witness)
     names = ", ".join(name for name in domains if domains[name] != usual[name])
     warning = f"the usual values do not fit, so a few others were tried for {names}; better ones may exist"
-    yield Scope([*sure, *kept], domains, witness.values, (warning,))
+    yield Scope([*sure, *kept], domains, witness, (warning,))
 
 
 def _keep_most(

@@ -73,6 +73,7 @@ FAULTS = [
     (index_whose_name_is_taken_again, "outside its scope"),
     (produce_inside_produce, "inside another"),
     (lambda k: k.input("x", "f32", size("element.0", 1, 4)), "needs a name"),
+    (lambda k: k.input("x", "f32", size("n", 1, 4, multiple_of=0)), "multiple_of must be 1 or more"),
     (lambda k: k.read(k.input("x", "f32", 7)[k.thread * 2**60 % 7]), "64 bits"),
     (lambda k: k.write(k.output("out", "f32", 1)[0], None), "not a value"),
     (lambda k: k.tensor_map(k.input("x", "f32", (256,) * 5), (256,) * 5), "bytes in the box"),
