@@ -42,7 +42,7 @@ class Product:
         candidate(0, 0)
         return bool((self.out[0].double() - self.reference).norm() < TOLERANCE * self.reference.norm())
 
-    def time(self, candidates, rounds=5, round_ms=3):
+    def time(self, candidates, rounds=9, round_ms=2):
         """Microseconds by name."""
         if wrong := [name for name, candidate in candidates.items() if not self.is_right(candidate)]:
             raise RuntimeError(f"wrong results from {wrong}")
@@ -51,5 +51,5 @@ class Product:
 
     def fastest(self, candidates, count):
         """A short screening, so that only a few are timed at length."""
-        times = self.time(candidates, 2, 0.5)
+        times = self.time(candidates, 3, 0.5)
         return {name: candidates[name] for name in sorted(times, key=times.get)[:count]}

@@ -10,7 +10,7 @@ import importlib
 import math
 import random
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -38,15 +38,25 @@ Capture: TypeAlias = Callable[[int], Replay]
 class Timing:
     samples_us: tuple[float, ...]
     """The mean time of a call in each round."""
+    paces: tuple[float, ...] = ()
+    """How long each round took all the candidates, over the median round."""
 
     @property
     def us(self) -> float:
-        return statistics.median(self.samples_us)
+        """The median, at the pace of the median round."""
+        return float(np.median(np.divide(self.samples_us, self.paces or 1)))
 
     @property
     def spread(self) -> float:
         """The slowest round less the fastest, over the median. A smaller difference is noise."""
         return (max(self.samples_us) - min(self.samples_us)) / self.us
+
+
+def compared(samples_us: Mapping[str, Sequence[float]]) -> dict[str, Timing]:
+    """A GPU's clock drops by a step when it reaches its power limit. Plain medians could lie on either side of it."""
+    rounds = [statistics.geometric_mean(each) for each in zip(*samples_us.values(), strict=True)]
+    paces = tuple(each / statistics.median(rounds) for each in rounds)
+    return {name: Timing(tuple(values), paces) for name, values in samples_us.items()}
 
 
 def input_sets(bytes_per_set: int, device: Device | None = None) -> int:
@@ -87,7 +97,7 @@ def _alternate(
             for name in order.sample(list(graphs), len(graphs)):
                 replay, times, calls = graphs[name]
                 samples[name].append(measure(replay, times) / calls)
-    return {name: Timing(tuple(values)) for name, values in samples.items()}
+    return compared(samples)
 
 
 def time_launches(
