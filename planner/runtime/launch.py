@@ -88,7 +88,7 @@ class Loaded:
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.call("cuFuncSetAttribute", function, limit, program.shared_bytes)
         if program.cluster > PORTABLE_CLUSTER:
-            allowed = attributes.CU_FUNC_ATTRIBUTE_NONPORTABLE_CLUSTER_SIZE_ALLOWED
+            allowed = attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             driver.call("cuFuncSetAttribute", function, allowed, 1)
         return function
 
