@@ -1,11 +1,10 @@
 """The copy of a tile from global to shared memory: by TMA, by cp.async, or through registers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
-from tileproof.constraints.expr import FALSE, TRUE, Expr, ceil_div, lift, maximum, minimum, select
+from tileproof.constraints.expr import FALSE, TRUE, Expr, ceil_div, lift, maximum, minimum, round_up, select
 from tileproof.constraints.families.banks import by_case
 from tileproof.constraints.families.tiling import divides
 from tileproof.constraints.layout import Digit, Layout
@@ -29,9 +28,9 @@ Boxing: TypeAlias = Callable[[int, int], Box]
 """The box of so many rows and columns of a tile, where these are not a tensor's last two axes."""
 
 
-def tile_map(tensor: Tensor, tile: SharedTile, sharers: int = 1, boxing: Boxing | None = None) -> TensorMap:
-    """The tensor map whose box is a panel of `tile`, or one block's share of it under multicast."""
-    shape = int(tile.rows) // sharers, tile.panel_cols
+def tile_map(tensor: Tensor, tile: SharedTile, rows: int = 0, boxing: Boxing | None = None) -> TensorMap:
+    """The tensor map whose box is a panel of `tile`, or so many rows of one."""
+    shape = rows or int(tile.rows), tile.panel_cols
     box = boxing(*shape) if boxing else Box((*[1] * (len(tensor.shape) - 2), *shape))
     return tile.k.tensor_map(tensor, box.sides, tile.swizzle, box.steps)
 
@@ -52,6 +51,8 @@ class Copy(TilePart):
     when: Expr = TRUE
     covers: tuple[Expr, Expr] | None = None
     """Along the tile's extent: the tensor's size, and the tiles that cover it, where they can overhang much."""
+    spare_rows: bool = False
+    """That size is fixed, and the tile's rows past it may hold anything."""
     blocks: Expr = _ONE
     """Of a cluster, side by side along the tile's extent."""
     sharers: Expr = _ONE
@@ -60,6 +61,7 @@ class Copy(TilePart):
     threads: Callable[[SharedTile, int], ThreadLayout] | None = None
     boxing: Boxing | None = None
     """For the first of `sources`."""
+    _maps: dict[int, TensorMap] = field(default_factory=dict, init=False)
 
     def rules(self) -> Iterator[Rule]:
         if not self.name:
@@ -90,6 +92,7 @@ class Copy(TilePart):
         nbytes, line_bytes = select(self.when, tile.nbytes, 0), tile.depth * tile.size
         piece = select(tile.span > 0, maximum(tile.span, 1), minimum(tile.row_bytes, BANK_LINE_BYTES))
         size, count = self.covers or (tile.extent, _ONE)
+        count = select(self._stays_inside, 1, count)
         outside = maximum(tile.extent - ceil_div(size, maximum(count, 1)), 0)
         misaligned = FALSE
         for source in self.sources:
@@ -115,30 +118,52 @@ class Copy(TilePart):
         origin = self.origin(work_tile, step)
         return origin if isinstance(origin, Window) else Window.stepping(self.source, origin, reach)
 
-    @cached_property
-    def _map(self) -> TensorMap:
-        boxing = self.boxing if self.source is self.sources[0].ir else None
-        return tile_map(self.source, self.tile, int(self.sharers), boxing)
-
     @property
-    def _own_row(self) -> Expr:
-        """Where this block's share of a multicast tile starts."""
-        return self.k.cluster_rank // self.rank_step % self.sharers * (self.tile.rows // self.sharers)
+    def _stays_inside(self) -> Expr:
+        return lift(self.tile.k_major) & self.spare_rows
+
+    def _share(self, window: Window) -> Iterator[tuple[TensorMap, Expr, Expr]]:
+        """This block's share of a panel: each box, its row in the tile, and the row of the window that it reads.
+
+        TMA fills rows outside the tensor slowly, and one slow block keeps its neighbours' requests from merging.
+        So a share is cut where the tensor ends in the last tile, and a box past that end reads the last rows again.
+        """
+        share = int(self.tile.rows // self.sharers)
+        own = self.k.cluster_rank // self.rank_step % self.sharers * share
+        if not (self.covers and known(self._stays_inside & (self.covers[0] >= share))) or share % ATOM_ROWS:
+            yield self._map(share), own, own
+            return
+        size, count = self.covers
+        end = int(round_up(size, ATOM_ROWS))
+        cut = end % share
+        for first, rows in ((0, cut), (cut, share - cut)):
+            overhangs = known(count * self.tile.rows - share + first + rows > end)
+            if rows:
+                last = end - rows - window.first_row
+                yield self._map(rows), own + first, minimum(own + first, last) if overhangs else own + first
+
+    def _map(self, rows: int) -> TensorMap:
+        if rows not in self._maps:
+            boxing = self.boxing if self.source is self.sources[0].ir else None
+            self._maps[rows] = tile_map(self.source, self.tile, rows, boxing)
+        return self._maps[rows]
 
     def prefetch(self, window: Window) -> None:
         with self.k.unrolled("col", int(self.tile.cols), step=self.tile.panel_cols) as col:
-            self.k.tma_prefetch(self._map, window.coords(self._own_row, col))
+            for box, _, row in self._share(window):
+                self.k.tma_prefetch(box, window.coords(row, col))
 
     def by_tma(self, slot: Expr, window: Window, ring: Ring) -> None:
         """Loads each panel; under multicast, this block's share of its rows for all the sharers."""
         k, tile, sharers, apart = self.k, self.tile, int(self.sharers), int(self.rank_step)
-        row, mask = self._own_row, None
+        mask = None
         if sharers > 1:
             first = k.cluster_rank % apart + k.cluster_rank // (apart * sharers) * (apart * sharers)
             ranks = sum(1 << (number * apart) for number in range(sharers))
             mask = by_case([(first == rank, ranks << rank) for rank in range(1, first.hi + 1)], ranks)
         with k.unrolled("col", int(tile.cols), step=tile.panel_cols) as col:
-            k.tma_load(tile.corner(slot, row, col), self._map, window.coords(row, col), ring, multicast=mask)
+            for box, to, row in self._share(window):
+                k.tma_load(tile.corner(slot, to, col), box, window.coords(row, col), ring, multicast=mask)
 
     def by_threads(self, slot: Expr, window: Window) -> None:
         """With cp.async, the caller commits and waits."""

@@ -143,6 +143,10 @@ class ViewWindow(Window):
     def shifted(self, row: ExprLike, col: ExprLike) -> ViewWindow:
         return replace(self, frame=self.frame.shifted(row, lift(col) * self.view.packing))
 
+    @property
+    def first_row(self) -> Expr:
+        return self._position(0, 0).at[self.frame.axes[0].innermost]
+
     def coords(self, row: ExprLike, col: ExprLike) -> tuple[Expr, ...]:
         return self.view.coords(self._position(row, col))
 

@@ -37,6 +37,10 @@ class Window:
     def shifted(self, row: ExprLike, col: ExprLike) -> "Window":
         return replace(self, origin=(*self.origin[:-2], self.origin[-2] + row, self.origin[-1] + col))
 
+    @property
+    def first_row(self) -> Expr:
+        return self.origin[-2]
+
     def coords(self, row: ExprLike, col: ExprLike) -> tuple[Expr, ...]:
         return (*self.origin[:-2], self.origin[-2] + row, self.origin[-1] + col)
 

@@ -107,7 +107,12 @@ def memory():
     unaligned = RING.of(lda=132).but(load_a="async", vector_a=4)
     yield Witness("producer_issues_tma", unaligned, simulator, "tensor map of a")
     longest = RING.of(m=2**31 - 1, n=24, k=32, b_layout="nk").but(tile(64, 24), instruction="wgmma_64x24x16")
-    yield Witness("tma_coordinates", longest.but(cluster_m=3, index_bits=64), verifier, "passes 32 bits")
+    yield Witness(
+        "tma_coordinates",
+        longest.of(m=2**31 - 8, a_layout="km").but(cluster_m=3, index_bits=64),
+        verifier,
+        "passes 32 bits",
+    )
     yield Witness("padding_unswizzled", RING.but(padding=32), simulator, "deadlock|misaligned")
     yield Witness("output_type", MMA.of(out_dtype="e4m3"), compiler, "sm_89 or higher")
     yield Witness("access_width_c", RING.but(store="tma", vector_c=4), simulator, "tensor map of out")

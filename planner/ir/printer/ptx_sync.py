@@ -80,6 +80,18 @@ def follow_previous_kernel(helpers: Helpers) -> str:
     )
 
 
+def elect_first_lane(helpers: Helpers) -> str:
+    return helpers.function(
+        "elect_first_lane",
+        "An election in which only the warp's first lane takes part, so it is always true.",
+        "",
+        "unsigned elected;",
+        asm("{ .reg .pred p; elect.sync _|p, 1; selp.u32 %0, 1, 0, p; }", ['"=r"(elected)']),
+        "return elected;",
+        returns="bool",
+    )
+
+
 def mbarrier_init(helpers: Helpers) -> str:
     return helpers.function(
         "mbarrier_init",

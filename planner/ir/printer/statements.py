@@ -21,7 +21,7 @@ from tileproof.planner.ir.printer.lines import indent, without_unused
 from tileproof.planner.ir.printer.names import comment
 from tileproof.planner.ir.printer.operands import Operands, word_type
 from tileproof.planner.ir.printer.values import assignment, formula
-from tileproof.planner.ir.program import WARP, Program
+from tileproof.planner.ir.program import WARP, Program, all_statements
 
 
 def call(function: str, *arguments: str) -> list[str]:
@@ -103,7 +103,7 @@ class Body:
             case s.For():
                 return self._loop(statement)
             case s.If(condition, body):
-                return [f"if ({self.text(condition)}) {{", *indent(self.lines(body)), "}"]
+                return [f"if ({self._condition(condition, body)}) {{", *indent(self.lines(body)), "}"]
             case s.Role():
                 return list(self._roles([statement]))
             case s.Produce():
@@ -111,6 +111,13 @@ class Body:
             case s.Acquire(ring, slot):
                 return self._take(ring, "read", slot)
         assert_never(statement)
+
+    def _condition(self, condition: Expr, body: Sequence[s.AnyStatement]) -> str:
+        """Only an election shows ptxas that a thread is alone. Else it issues each TMA load in a loop over lanes."""
+        alone = any(condition is (self.text.thread == warp * WARP) for warp in range(self.text.warps))
+        if alone and any(isinstance(item, s.TmaLoad) for item in all_statements(body)):
+            return f"{self.text(condition)} && {ptx_sync.elect_first_lane(self.helpers)}()"
+        return self.text(condition)
 
     def _loop(self, loop: s.For) -> list[str]:
         start, stop = self.text(loop.start), self.text.code(loop.stop).within(SUM)

@@ -189,6 +189,7 @@ class Operand(TilePart):
             select(self.repacks, CHUNK_BYTES // tile.size, maximum(self.vector, 1)),
             when=when,
             covers=(size, ceil_div(size, self.side.tile * blocks) * blocks),
+            spare_rows=size.is_const and self.side.in_step and not self.side.is_box,
             blocks=blocks,
             sharers=f.cluster_n if is_a else f.cluster_m,
             rank_step=f.cluster_m if is_a else lift(1),

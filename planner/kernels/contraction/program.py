@@ -280,7 +280,8 @@ class ContractionProgram(TileProgram):
         )
         addresses = select(f.has_ring, 0, select(lean & ~f.is_wgmma, 4, 24)) + 36
         narrow = f.vector_c * self.results.out.tensor.size < CHUNK_BYTES
-        masks = select(f.swap & (f.store == "staged"), 64, 16)  # a warpgroup stages four pieces at once
+        # A swapped warpgroup stages four pieces at once.
+        masks = select(f.swap, select(f.store == "staged", 64, 24), 16)
         return (
             Part("accumulators", total(product.accumulator_registers for product in self.products)),
             Part("fragments, partial sums or bias", maximum(in_steps, self.results.registers)),
