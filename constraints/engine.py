@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+from tileproof.constraints import bounding
 from tileproof.constraints.expr import Expr, walk
 from tileproof.constraints.outcome import Budget, Outcome, Solver
 from tileproof.constraints.problem import Domains, Narrowed, narrow
@@ -21,11 +23,13 @@ def solve(
     ordered: bool = False,
     budget: Budget | None = None,
     first: Solver = "cp-sat",
+    branching: Sequence[str] = (),
 ) -> Outcome:
     """A solution of `conditions` that is least in `minimize`, compared lexicographically.
 
     `domains` narrows variables by name. With `ordered`, ties go to the solution that comes first when the
-    variables of `domains` and their values are taken in the given order.
+    variables of `domains` and their values are taken in the given order. `branching` names the
+    variables that decide most of the first objective, which only makes such a search quicker.
 
     Turns grow ever longer. Over wide domains CP-SAT can only count through values, where Z3 may see an
     algebraic reason. Over short lists of values, Z3 is needed only for numbers past 64 bits.
@@ -36,7 +40,13 @@ def solve(
     problem = narrow(conditions, domains, minimize)
     outcome = Outcome("infeasible", solver=first)
     if problem is not None:
-        outcome = _take_turns(problem, list(domains or ()) if ordered else [], budget, first)
+        order = list(domains or ()) if ordered else []
+        decide = partial(_take_turns, order=order, budget=budget, first=first)
+        outcome = (
+            bounding.least(problem, order, branching, budget, decide)
+            if order and minimize
+            else decide(problem)
+        )
     budget.spend(_UNITS_PER_NODE * sum(1 for _ in walk(*conditions, *minimize)))
     return outcome
 

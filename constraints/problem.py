@@ -24,7 +24,9 @@ _SHORT_LIST, _LONGEST_LIST = 64, 256
 # Most rules do not name a size, and an explanation asks about the same ones many times, so what is worked
 # out about one condition is remembered between calls.
 _REMEMBERED = 4096
-_variables = lru_cache(_REMEMBERED)(variables)
+_variables = lru_cache(512)(
+    variables
+)  # each keeps a whole graph alive, which the garbage collector must walk
 _folds: dict[tuple[Expr, ...], Expr] = {}
 _tables: dict[Expr, _Allowed | None] = {}
 
@@ -55,9 +57,20 @@ class Narrowed:
         long = {name for name, values in self.domains.items() if values[_SHORT_LIST : _SHORT_LIST + 1]}
         return bool(long) and not long.isdisjoint(variables_of(*self.conditions, *self.minimize))
 
+    @property
+    def combinations(self) -> int:
+        """Of the values of the variables that still matter and have a short list of them."""
+        named = variables_of(*self.conditions, *self.minimize).values()
+        return math.prod(len(var.domain) for var in named if not var.domain[_SHORT_LIST : _SHORT_LIST + 1])
+
     def ranked(self, order: Sequence[str]) -> Narrowed:
         """With ties broken by further objectives: the place of each variable's value in its domain."""
         return replace(self, minimize=(*self.minimize, *(_rank(name, self.domains[name]) for name in order)))
+
+    def within(self, domains: Domains, conditions: Sequence[Expr]) -> Narrowed | None:
+        """The part that has only these values, and meets these conditions too."""
+        part = narrow([*self.conditions, *conditions], {**self.domains, **domains}, self.minimize)
+        return part and replace(part, asked=self.asked)
 
     def answer(self, status: Status, found: Mapping[str, Scalar]) -> Outcome:
         """A solver's solution, completed and then checked against what was asked."""
@@ -123,10 +136,11 @@ def _fold(expressions: Iterable[Expr], domains: Domains) -> Iterator[Expr]:
     substitute = Substitution(narrowed)
     for expr in expressions:
         own = [narrowed.get(name, var) for name, var in _variables(expr).items()]
-        yield _remembered(_folds, (expr, *own), substitute, expr)
+        yield remembered(_folds, expr, substitute, *own)
 
 
-def _remembered(memory: dict[Any, T], key: Any, compute: Callable[[Expr], T], expr: Expr) -> T:
+def remembered(memory: dict[Any, T], expr: Expr, compute: Callable[[Expr], T], *context: Expr) -> T:
+    key = (expr, *context) if context else expr
     try:
         return memory[key]
     except KeyError:
@@ -177,7 +191,7 @@ def _prune(conditions: Iterable[Expr], tabulate: Tabulator) -> tuple[list[Expr],
     remaining, tables = [], []
     changed: dict[str, Sequence[Scalar]] = {}
     for condition in conditions:
-        allowed = _remembered(_tables, condition, partial(_allowed, tabulate), condition)
+        allowed = remembered(_tables, condition, partial(_allowed, tabulate))
         if allowed is None:
             _bound_wide_variable(condition, changed)
         elif allowed.always:

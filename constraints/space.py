@@ -223,6 +223,7 @@ class Space:
         objectives: Sequence[Expr] = (),
         units: float = math.inf,
         ordered: bool = False,
+        branching: Sequence[str] = (),
     ) -> Outcome:
         """Like `engine.solve`, with the conditions holding at every size.
 
@@ -242,7 +243,14 @@ class Space:
         )
         while True:
             instances = [instance for condition in rest for instance in self.at_points(condition)]
-            outcome = engine.solve(instances, domains=domains, minimize=goals, ordered=ordered, budget=budget)
+            outcome = engine.solve(
+                instances,
+                domains=domains,
+                minimize=goals,
+                ordered=ordered,
+                budget=budget,
+                branching=branching,
+            )
             if outcome.status == "infeasible" and anywhere:
                 self._impossible.append(frozenset(conditions))
             if not outcome.found:

@@ -13,7 +13,7 @@ _ONE = lift(1)
 _CHOICES = ("min", "max", "select")
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=256)
 def cancelled(node: Expr) -> Expr:
     """The same number, with the terms that cancel inside one of its `min`, `max` or `select` moved into it."""
     terms = _terms(node)
@@ -83,7 +83,7 @@ def _opposed(choice: Expr, terms: Mapping[Expr, int]) -> dict[Expr, int]:
     }
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _terms(node: Expr) -> Mapping[Expr, int]:
     """A number as multiples of terms that are no sums themselves."""
     if node.is_const:

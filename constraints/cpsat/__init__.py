@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tileproof.constraints.cpsat import ordered
 from tileproof.constraints.cpsat.encoder import Encoder
 from tileproof.constraints.cpsat.program import LARGEST_OBJECTIVE, ZERO, Creeping
 from tileproof.constraints.outcome import Budget, Outcome, Status
@@ -57,12 +56,10 @@ def _decide(problem: Narrowed, order: Sequence[str], budget: Budget) -> Outcome:
     order = [name for name in order if encoder.has(name)]
     status: Status = "optimal"
     solution: list[int] = []
-    for objective, goal in zip(objectives, goals, strict=True):
-        if order:
-            most = budget.part(budget.remaining * _BEFORE_THE_ORDER)
-            status, found = ordered.least(encoder, objective, order, most, last=objective is objectives[-1])
-        else:
-            status, found = program.run(goal, budget)
+    for goal in goals:
+        status, found = program.run(
+            goal, budget.part(budget.remaining * _BEFORE_THE_ORDER) if order else budget
+        )
         solution = found if status == "optimal" else solution or found
         if status != "optimal":
             break
@@ -71,7 +68,7 @@ def _decide(problem: Narrowed, order: Sequence[str], budget: Budget) -> Outcome:
         return Outcome(status)
     # This breaks ties. Where the search for the best found nothing, it may find something.
     if not goals or (order and (status == "optimal" or not solution)):
-        last, found = program.run(ZERO, budget, encoder.in_order(order), in_order=bool(order))
+        last, found = program.run(ZERO, budget, encoder.in_order(order))
         status, solution = status if last == "optimal" else last, found or solution
     if not solution:
         return Outcome(status)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import takewhile
 
 import numpy as np
 
@@ -39,10 +38,6 @@ class Encoder:
         for condition in conditions:
             self._require(condition, [])
 
-    def listed(self, names: Sequence[str]) -> list[Expr]:
-        """The variables of these names, up to the first that lacks a literal for each value."""
-        return list(takewhile(self._value_literals.__contains__, (self._variables[name] for name in names)))
-
     def in_order(self, names: Sequence[str]) -> list[Linear]:
         """Decisions that try each variable's values in turn."""
         decisions = []
@@ -52,10 +47,6 @@ class Encoder:
             else:
                 decisions.append(self._numbers[var])
         return decisions
-
-    def place(self, var: Expr) -> Linear:
-        """Of a listed variable's value in its domain."""
-        return self._look_up(self.choices(var), range(len(var.domain)))
 
     def has(self, name: str) -> bool:
         return name in self._variables

@@ -77,10 +77,6 @@ class Program:
         self._total, self._presolves = 0, False
         self.true = self.variable(1, 1)
 
-    @property
-    def size(self) -> int:
-        return len(self._bounds)
-
     def variable(self, *intervals: int) -> int:
         """A new variable over the ascending intervals lo, hi, lo, hi, ..."""
         lo, hi = intervals[0], intervals[-1]
@@ -163,30 +159,12 @@ class Program:
         self.bounds(linear)
         return f"{{{_text(linear.terms)} offset:{linear.constant}}}"
 
-    def at_least(self, goal: Linear, floor: float, when: list[int]) -> None:
-        lo, hi = self.bounds(goal)
-        if floor > hi:
-            self.any_of([~literal for literal in when])
-        elif floor > lo:
-            self.within(goal.terms, [int(floor) - goal.constant, hi - goal.constant], when)
-
     def keep(self, goal: Linear, solution: Sequence[int]) -> None:
         """Holds `goal` to its value in `solution`."""
         self.compare(goal.plus(Linear({}, goal.at(solution)), -1), "eq")
 
-    def fix(self, literals: Iterable[int], solution: Sequence[int]) -> None:
-        """By their domains, so that CP-SAT does not even load the constraints that they switch off."""
-        for index in (max(literal, ~literal) for literal in literals):
-            domain = self._proto.variables[index].domain
-            domain[0] = domain[1] = solution[index]
-
-    def run(
-        self, goal: Linear, budget: Budget, first: Sequence[Linear] = (), *, in_order: bool = False
-    ) -> tuple[Status, list[int]]:
-        """Minimises `goal`. The search starts with the decisions `first`, each at its least value.
-
-        A search `in_order` takes no others before them, so it meets solutions in their order.
-        """
+    def run(self, goal: Linear, budget: Budget, order: Sequence[Linear] = ()) -> tuple[Status, list[int]]:
+        """Minimises `goal`. With an `order` of decisions, each at its least value first, it meets solutions in turn."""
         if budget.exhausted:
             return "unknown", []
         self._proto.clear_objective()
@@ -194,15 +172,17 @@ class Program:
         if goal.terms:
             self.bounds(goal)
             self._write(f"objective{{{_text(goal.terms)}}}")
-        if first:
-            self._write(f"search_strategy{{exprs:[{','.join(map(self._whole, first))}]}}")
+        if in_order := bool(order):
+            self._write(f"search_strategy{{exprs:[{','.join(map(self._whole, order))}]}}")
         if not self._proto.merge_text_format("".join(self._unread)):
             raise SolverError("CP-SAT cannot read the model")
         self._unread.clear()
         # Presolving takes several times as long as most searches, so it waits for one that proves hard.
         self._presolves = False
-        status, solution = self._watched(budget if first else budget.part(_UNITS_BEFORE_PRESOLVE), in_order)
-        if first or status in ("optimal", "infeasible") or budget.exhausted:
+        status, solution = self._watched(
+            budget if in_order else budget.part(_UNITS_BEFORE_PRESOLVE), in_order
+        )
+        if in_order or status in ("optimal", "infeasible") or budget.exhausted:
             return status, solution
         self._presolves = True
         later, better = self._watched(budget, in_order)
@@ -241,9 +221,8 @@ class Program:
         parameters.absolute_gap_limit = 0  # gaps are doubles, too coarse for large objectives
         parameters.max_deterministic_time = budget.remaining * _DETERMINISTIC_TIME_PER_UNIT
         parameters.max_number_of_conflicts = int(budget.remaining * _CONFLICTS_PER_UNIT) + 1
-        if len(self._proto.search_strategy):
-            searches = sat.SatParameters
-            parameters.search_branching = searches.FIXED_SEARCH if in_order else searches.PARTIAL_FIXED_SEARCH
+        if in_order:
+            parameters.search_branching = sat.SatParameters.FIXED_SEARCH
             parameters.new_linear_propagation = False
         parameters.cp_model_presolve = self._presolves
         parameters.max_presolve_iterations, parameters.cp_model_use_sat_presolve = 1, False

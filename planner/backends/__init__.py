@@ -48,7 +48,7 @@ def get_model(op: Operation, target: Target, lowering: str | None = None) -> For
     return _model(op, target, get_lowering(lowering, target, op))
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=16)
 def _model(op: Operation, target: Target, lowering: Lowering) -> Formulation:
     return lowering.model(op, target)
 

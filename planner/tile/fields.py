@@ -32,7 +32,7 @@ def with_swapped(offered: Mapping[str, Instruction]) -> dict[str, Instruction]:
 
 
 class Fields:
-    """Collects a model's fields in the order that a schedule lists them, which is the solver's order too.
+    """Collects a model's fields in the order that a schedule lists them, which also breaks the solver's ties.
 
     Each call gives the field's variable, or its value if a `schedule` is given.
     """

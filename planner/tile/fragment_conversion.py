@@ -72,9 +72,10 @@ class FragmentConversion(TilePart):
         instructions = 4 if self.affine else 8 + self.value.instructions
         warps = maximum(self.t.roles.consumer_warps, SCHEDULERS)
         busiest = round_up(warps, SCHEDULERS)  # five warps take as long as eight
+        even = elements * instructions // _THROUGH_SHARED  # never the larger, but known before the warps are
         # A warp's read of a pair for each lane takes a whole turn of the banks.
         return Work(
-            converted=elements * instructions // _THROUGH_SHARED * busiest // warps,
+            converted=maximum(even * busiest // warps, even),
             shared_bytes=elements * BANK_LINE_BYTES // 64,
         )
 

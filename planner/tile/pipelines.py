@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Generic
 
-from tileproof.constraints.expr import Expr, ExprLike, all_of, implies, lift, minimum, select, total
+from tileproof.constraints.expr import Expr, ExprLike, all_of, implies, lift, maximum, minimum, select, total
 from tileproof.constraints.rule import Part, Rule
 from tileproof.planner.ir.memory import MBARRIER_BYTES
 from tileproof.planner.ir.program import WARP, WARPGROUP
@@ -74,7 +74,12 @@ class Pipeline(TilePart):
 
     def work(self) -> Work:
         streams = lift(len(self.stepped))
-        own = Work(stages=self.stages, streams=streams, barriers=select(self.has_ring, 0, streams))
+        # No legal schedule has more. With this the solver can bound the waits before it has chosen the stages.
+        largest = total(select(copy.when, copy.tile.nbytes, 0) for copy in self.stepped[0].copies)
+        stages = minimum(
+            self.stages, maximum(self.t.target.limits.shared_per_block // maximum(largest, 1), 1)
+        )
+        own = Work(stages=stages, streams=streams, barriers=select(self.has_ring, 0, streams))
         return sum((copy.step_work() for stream in self.stepped for copy in stream.copies), own)
 
     def consumers(self, scheduler: Scheduler[W]) -> AbstractContextManager["Feed[W]"]:

@@ -68,7 +68,6 @@ class ContractionFields:
         self.tile_n = number("tile_n", 1, _MAX_TILE, widths, "Columns of the output that a block computes.")
         self.tile_k = number("tile_k", 1, 65536, depths, "Elements of K in one step.")
         tma, trades = (target.has(feature) and not self.by_fma for feature in ("tma", "setmaxnreg"))
-        # The solver branches in this order, and is quickest when the number of tiles is settled first.
         self._slices()
         sizes = (1, 2, 4) if tma and target.has("multicast") else (1,)
         self.cluster_m = number("cluster_m", 1, 64, sizes, "Blocks of a cluster along m, which share B.")

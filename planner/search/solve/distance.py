@@ -10,9 +10,11 @@ from tileproof.constraints.conflicts import holding
 from tileproof.constraints.evaluate import Substitution
 from tileproof.constraints.expr import total
 from tileproof.constraints.outcome import Budget
+from tileproof.constraints.sums import collected
 from tileproof.planner.search.plans.plan import Plan
 from tileproof.planner.search.plans.text import named, sample_times
 from tileproof.planner.search.question import Question
+from tileproof.planner.search.solve.branching import branching
 
 _FAR = 1.25
 _UNITS_PER_SIZE = 0.5
@@ -41,12 +43,13 @@ def _best_us(question: Question, sizes: Mapping[str, int], most_us: float, budge
         return 0
     model, at, scale = question.model, Substitution(sizes), 1000 * len(question.targets)
     rules = holding(model.rules, model.guarantees, model.pruning, question.requirements)
-    time = at(total(model.cost.terms.values()))
+    time = collected(at(total(model.cost.terms.values())))
     outcome = engine.solve(
         [*map(at, rules), time <= int(most_us * scale)],
         domains={name: item.search for name, item in model.fields.items() if item.search},
         minimize=[time],
         ordered=True,
+        branching=branching(model.fields),
         budget=budget.part(_UNITS_PER_SIZE),
     )
     return outcome.objective[0] / scale if outcome.found else 0

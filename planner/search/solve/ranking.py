@@ -8,7 +8,7 @@ from dataclasses import replace
 from tileproof.constraints.conflicts import holding
 from tileproof.constraints.errors import Undecided
 from tileproof.constraints.evaluate import Evaluator
-from tileproof.constraints.expr import FALSE, TRUE, Expr, all_of, any_of, integer, maximum, select, total
+from tileproof.constraints.expr import FALSE, Expr, any_of, maximum, select, total
 from tileproof.constraints.figures import sample_sizes
 from tileproof.constraints.outcome import Budget, Outcome, SolverError
 from tileproof.constraints.space import Space
@@ -17,10 +17,8 @@ from tileproof.planner.search.explain import Infeasible
 from tileproof.planner.search.explain.diagnosis import diagnose
 from tileproof.planner.search.plans.plan import Plan
 from tileproof.planner.search.question import Question
+from tileproof.planner.search.solve.branching import branching
 from tileproof.planner.search.solve.scopes import Scope, scopes
-
-_LIFTED = integer("pruning lifted", 0, 1)
-_UNITS_FOR_TIES = 0.25
 
 
 def ranked_plans(
@@ -87,28 +85,18 @@ class _Ranking:
         soft = (*model.pruning, *(rule for rule in question.preferences if rule.yields))
         self._pruning = [any_of(*at_samples(rule.holds)) for rule in soft]
         self._left: list[Expr] = []
-        self._floor = TRUE
 
     def first(self) -> Outcome:
-        """The best schedule, whatever the pruning rules say. It breaks the fewest, and the rest bind later ones.
-
-        The search starts where they all hold, so it has a good bound by the time it looks elsewhere.
-        """
-        lifted = (_LIFTED == 0) == all_of(*self._pruning)
+        """The best schedule, whatever the pruning rules say. It breaks the fewest, and the rest bind later ones."""
+        broken = total(select(rule, 0, 1) for rule in self._pruning)
         for scope in scopes(self.question, self.space, self._pruning):
             self.scope = scope
-            domains = {_LIFTED.name: _LIFTED.domain, **scope.domains}
-            best = self.space.solve([*scope.conditions, lifted], domains, self.objectives, ordered=True)
+            best = self._best(scope.conditions, (*self.objectives, broken))
             if best.status != "infeasible":
                 break
+        best = replace(best, objective=best.objective[:-1])
         if best.status == "unknown" and scope.witness:
             best = Outcome("feasible", scope.witness)
-        broken = total(select(rule, 0, 1) for rule in self._pruning)
-        if best.status == "optimal" and Evaluator(best.values)(broken) > 1:
-            as_good = [goal == value for goal, value in zip(self.objectives, best.objective, strict=True)]
-            conditions = [*scope.conditions, *as_good, broken > 0]
-            tied = self.space.solve(conditions, scope.domains, [broken], _UNITS_FOR_TIES, ordered=True)
-            best = replace(best, values=tied.values or best.values)
         if best.found:
             self._left = [*scope.conditions, *filter(Evaluator(best.values), self._pruning)]
         return best
@@ -117,9 +105,11 @@ class _Ranking:
         """The best schedule that differs from all those before, in a field that shapes the kernel."""
         shaping = (item.var for item in self.question.model.fields.values() if item.shapes_kernel)
         self._left.append(any_of(*(var != last.values[var.name] for var in shaping)))
-        if last.status == "optimal":  # the search can then stop at its first tie
-            self._floor = self.objectives[0] >= last.objective[0]
-        return self.space.solve([*self._left, self._floor], self.scope.domains, self.objectives, ordered=True)
+        return self._best(self._left, self.objectives)
+
+    def _best(self, conditions: Sequence[Expr], objectives: Sequence[Expr]) -> Outcome:
+        domains = self.scope.domains
+        return self.space.solve(conditions, domains, objectives, ordered=True, branching=branching(domains))
 
     def nothing_better(self, best: Outcome) -> bool:
         """Whether Z3 proves, with no help from CP-SAT or the pruning rules, that nothing beats `best`."""

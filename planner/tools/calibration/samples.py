@@ -16,6 +16,7 @@ from tileproof.planner.operations import Attention, Compute, Matmul, Operation, 
 from tileproof.planner.runtime.timing import time_runners
 from tileproof.planner.search.plans.plan import Plan, make_plan
 from tileproof.planner.search.solve import plan
+from tileproof.planner.search.solve.branching import branching
 from tileproof.targets import instructions
 from tileproof.targets.target import Target
 
@@ -106,7 +107,13 @@ def varied_plans(op: Operation, target: Target, count: int, seed: int = 0) -> li
         # Some rivals break a pruning rule, so that the model is also true where `plan` looks last.
         conditions = [*rules, *(pruning if attempt % 4 else rng.sample(pruning, len(pruning) // 2))]
         near = time <= round(first.predicted_us * 1000 * _SLOWEST_KEPT)
-        outcome = engine.solve([*conditions, case, near], domains=domains, minimize=[time], ordered=True)
+        outcome = engine.solve(
+            [*conditions, case, near],
+            domains=domains,
+            minimize=[time],
+            ordered=True,
+            branching=branching(domains),
+        )
         if outcome.found:
             rival = make_plan(op, (target,), "cuda", outcome.values, "feasible")
             plans.setdefault(rival.schedule, rival)

@@ -1,0 +1,66 @@
+"""Minimising box by box. The solver gets the part where the floors are lowest, and floors rule out the rest.
+
+A solver spends a conflict on each of thousands of tiles that cannot win. Interval arithmetic dismisses them in bulk.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from tileproof.constraints.bounding.frontier import Frontier
+from tileproof.constraints.outcome import Budget, Outcome
+from tileproof.constraints.problem import Domains, Narrowed
+
+_FEW_COMBINATIONS = 10**5
+_STILL_OPEN = 0.3  # of the variables, in the cells of the first box
+_MOST_CELLS = 1_500_000
+_UNITS_PER_STEP = 2.5e-9
+
+
+def least(
+    problem: Narrowed,
+    order: Sequence[str],
+    branching: Sequence[str],
+    budget: Budget,
+    decide: Callable[[Narrowed], Outcome],
+) -> Outcome:
+    """What `decide` would answer for the whole problem."""
+    if problem.minimize[0].is_const or problem.combinations <= _FEW_COMBINATIONS:
+        return decide(problem)
+    try:
+        frontier = Frontier(problem, order, branching)
+    except OverflowError:
+        return decide(problem)
+
+    def rank(outcome: Outcome) -> tuple[int, ...]:
+        return (*outcome.objective, *(problem.domains[name].index(outcome.values[name]) for name in order))
+
+    best = Outcome("infeasible")
+    for box in _boxes(frontier, budget.part(budget.remaining / 2)):
+        as_good = [problem.minimize[0] <= best.objective[0]] if best.found else []
+        if (part := problem.within(box, as_good)) is None:
+            continue
+        outcome = decide(part)
+        if outcome.found and not (best.found and rank(best) < rank(outcome)):
+            frontier.cut(best := outcome)
+        if not outcome.decided:
+            return replace(best, status="feasible") if best.found else outcome
+    return best
+
+
+def _boxes(frontier: Frontier, budget: Budget) -> Iterator[Domains]:
+    """They grow, so that there are few even where the floors say little."""
+    every = len(frontier.variables)
+    count, still_open = _FEW_COMBINATIONS, int(every * _STILL_OPEN)
+    while frontier and frontier.bounded < _MOST_CELLS and not budget.exhausted:
+        if frontier.lowest_is_within(still_open):
+            yield frontier.take(count, still_open)
+            count, still_open = count * 100, 0
+        else:
+            before = frontier.bounded
+            frontier.refine()
+            budget.spend((frontier.bounded - before) * frontier.steps * _UNITS_PER_STEP)
+    if frontier:
+        yield frontier.take(math.inf, every)

@@ -1,0 +1,18 @@
+"""The order in which the search divides schedules. It decides how soon the answer comes, and never what it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+# The work to be done, then who does it, then how the data moves. Each step makes the next one's costs definite.
+_PREFIXES = (
+    *("tile_", "box.", "repack_", "convert_", "split_", "cluster_k"),
+    *("instruction", "warp_tile_", "warps", "producer_warps", "ping_pong", "defer_store", "consumer_", "registers"),
+    *("cluster_", "stages", "load", "swizzle", "store", "grid_order", "prefetch"),
+)  # fmt: skip
+
+
+def branching(fields: Iterable[str]) -> list[str]:
+    """Those of the fields that decide most of a kernel's time."""
+    names = list(fields)
+    return list(dict.fromkeys(name for prefix in _PREFIXES for name in names if name.startswith(prefix)))
