@@ -46,6 +46,8 @@ class Rule:
     """It only fixes what a field means, so no kernel corresponds to breaking it."""
     yields: bool = False
     """A preference that `plan` gives up wherever it would cost time, as it does a pruning rule."""
+    stands_for: str = ""
+    """It does not yield if a requirement names this field, which would then be met only in name."""
 
     def when(self, condition: ExprLike) -> Rule:
         """The same rule, binding only where `condition` holds."""

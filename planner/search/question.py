@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from tileproof.constraints.errors import InputError, misspelt, unknown_name
-from tileproof.constraints.expr import TRUE, Expr, Scalar, possible_names
+from tileproof.constraints.expr import TRUE, Expr, Scalar, possible_names, variables
 from tileproof.constraints.formulation import Formulation
 from tileproof.constraints.rule import Rule
 from tileproof.planner.backends import get_lowering, get_model
@@ -126,7 +126,12 @@ class Question:
 
     @cached_property
     def preferences(self) -> list[Rule]:
-        return [rule for rule in self.model.rules if rule.kind == "preference"]
+        required = variables(*(rule.holds for rule in self.requirements))
+        return [
+            replace(rule, yields=False) if rule.stands_for in required else rule
+            for rule in self.model.rules
+            if rule.kind == "preference"
+        ]
 
     @property
     def subject(self) -> str:

@@ -47,18 +47,24 @@ class DeferredStore(TilePart):
         yield limit("deferred_steps", "lowering", sentence, turns, self.raster.k_steps, "steps").when(
             self.when
         )
-        # Stores that are not deferred already overlap a long activation, and on an H100 do better.
-        large = epilogue.tile[0] * epilogue.tile[1] >= 128 * 128
-        pays = (roles.consumer_warps >= 8) & large & (epilogue.instructions_each <= _MOST_INSTRUCTIONS)
-        if epilogue.instruction:  # promoted sums would otherwise make room by narrow instructions
-            pays &= epilogue.instruction.width >= _NARROWEST
         sentence = (
             "`defer_store` is used with a large tile and instruction, 8 warps or more, and no gelu or silu."
         )
-        yield Rule("useful_defer_store", "preference", sentence, implies(self.when, pays), definition=True)
+        yield Rule(
+            "useful_defer_store", "preference", sentence, implies(self.when, self._pays), definition=True
+        )
+
+    @property
+    def _pays(self) -> Expr:
+        """Stores that are not deferred already overlap a long activation, and on an H100 do better."""
+        epilogue = self.epilogue
+        pays = (self.t.roles.consumer_warps >= 8) & (epilogue.tile[0] * epilogue.tile[1] >= 128 * 128)
+        if epilogue.instruction:  # promoted sums would otherwise make room by narrow instructions
+            pays &= epilogue.instruction.width >= _NARROWEST
+        return pays & (epilogue.instructions_each <= _MOST_INSTRUCTIONS)
 
     def work(self) -> Work:
-        return Work(defers_stores=self.when)
+        return Work(defers_stores=self.when & self._pays)
 
     def declare(self) -> None:
         """Call it before the loop over tiles."""

@@ -36,6 +36,7 @@ from tileproof.targets.target import Target
 
 _LARGEST_TILE = 16384
 _TILES = (128, 256, 64, 192, 32, 16)
+_SIDES = (*_TILES, 96, 48, 24, 8)  # each warp tile that is searched can be a whole block's too
 _WARP_TILES = (64, 128, 256, 32, 16, 192, 8)
 _WARPGROUP = 4  # warps
 _DIM_UNIT_BITS = 256  # on NVIDIA, a head is padded with zeros to the depth of one instruction
@@ -162,9 +163,9 @@ class ProductTiling(Tiling):
             raise InputError(f"{op} has no matrix product to tile")
         self.target, self.dtype, self.sums, number = target, op.tiled.dtype, op.tiled.sums, fields.number
         depths = [row_bytes * 8 // bits(self.dtype) for row_bytes in (128, 64, 256, 32)]
-        self.tile_m = number("tile_m", 1, _LARGEST_TILE, _TILES, "Rows of the output that a block computes.")
+        self.tile_m = number("tile_m", 1, _LARGEST_TILE, _SIDES, "Rows of the output that a block computes.")
         self.tile_n = number(
-            "tile_n", 1, _LARGEST_TILE, _TILES, "Columns of the output that a block computes."
+            "tile_n", 1, _LARGEST_TILE, _SIDES, "Columns of the output that a block computes."
         )
         self.tile_k = number("tile_k", 1, 4 * _LARGEST_TILE, depths, "Elements of K in one step.")
         offered = instructions(target, self.dtype, op.tiled.acc_dtype, tensor_memory=True)

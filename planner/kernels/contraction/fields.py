@@ -63,7 +63,11 @@ class ContractionFields:
             heights = list(dict.fromkeys([128, 256, 64, *widths]))
             swapped = widths if "wgmma" in families else []
             warp_m, warp_n = list(dict.fromkeys([64, 128, 32, 16, *swapped])), [*widths, 8]
-            depths = [row_bytes // itemsize(c.multiplied_dtype) for row_bytes in (128, 64, 256, 512)]
+            size = itemsize(c.multiplied_dtype)
+            # Rows of 32 bytes load slowly. They are for when K is no longer, or three stages would not fit otherwise.
+            is_short = c.extent(c.summed[-1]).hi * size <= 32
+            is_tight = 3 * len(self.sources) * widths[0] * 64 > target.limits.shared_per_block
+            depths = [row_bytes // size for row_bytes in (128, 64, 256, 512, *[32] * (is_short or is_tight))]
         self.tile_m = number("tile_m", 1, _MAX_TILE, heights, "Rows of the output that a block computes.")
         self.tile_n = number("tile_n", 1, _MAX_TILE, widths, "Columns of the output that a block computes.")
         self.tile_k = number("tile_k", 1, 65536, depths, "Elements of K in one step.")
@@ -157,15 +161,11 @@ class ContractionFields:
         def rule(id: str, kind: Kind, sentence: str, holds: Expr) -> Rule:
             return Rule(id, kind, sentence, implies(self.ping_pong, holds), definition=True)
 
-        consumers, narrowest = (
-            self.roles.consumer_warps,
-            minimum(self.tile_m, self.tile_n * len(self.c.products)),
-        )
         yield rule(
             "ping_pong_warpgroups",
             "lowering",
             "Taking turns needs two or more consumer warpgroups.",
-            self.is_wgmma & (consumers >= 8),
+            self.is_wgmma & (self.roles.consumer_warps >= 8),
         )
         yield rule(
             "ping_pong_ring",
@@ -180,8 +180,13 @@ class ContractionFields:
             "useful_ping_pong",
             "preference",
             "`ping_pong` is used with two warpgroups, tiles of at least 96 by 96, and no split-K.",
-            (consumers == 8) & (narrowest >= 96) & (self.split_k == 1),
+            self.ping_pong_pays,
         )
+
+    @property
+    def ping_pong_pays(self) -> Expr:
+        narrowest = minimum(self.tile_m, self.tile_n * len(self.c.products))
+        return (self.roles.consumer_warps == 8) & (narrowest >= 96) & (self.split_k == 1)
 
     def _memory(self) -> None:
         c, fields, names = self.c, self.t.fields, [source.name for source in self.sources]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -340,6 +340,8 @@ class Operand(TilePart):
                 sentence,
                 implies(self.repacks, useful),
                 definition=True,
+                yields=True,
+                stands_for=f"load_{name}",
             )
 
     def _scale_rules(self, read: Read) -> Iterator[Rule]:
@@ -374,7 +376,7 @@ class Operand(TilePart):
             )
 
         ways = maximum(product.bank_ways(tile), 1 if self.f.by_fma else self.copies[0].bank_ways())
-        yield no_bank_conflicts(self.name, self.label, ways, cause)
+        yield replace(no_bank_conflicts(self.name, self.label, ways, cause), yields=True)
 
     def work(self) -> Work:
         """The fewer blocks share a tile, the more of their requests miss L2. So the larger tensor is multicast."""

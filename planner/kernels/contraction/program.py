@@ -249,7 +249,8 @@ class ContractionProgram(TileProgram):
         )
 
     def work(self) -> Work:
-        f, work = self.f, super().work()
+        f = self.f
+        work = replace(super().work(), hides_epilogue=f.ping_pong & f.ping_pong_pays)
         for each in self.scales:
             in_quads = select(f.swap, lift(each.in_quads(f.rows)), lift(each.in_quads(f.cols)))
             work += each.work(f.depth, self._scale_count(each), in_quads)

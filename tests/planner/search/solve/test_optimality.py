@@ -27,6 +27,26 @@ def test_no_pin_among_the_searched_schedules_beats_an_optimum():
     assert optima >= 2
 
 
+@pytest.mark.parametrize(
+    ("op", "target", "where", "pin"),
+    [
+        (tp.Conv2d(1, 24, 24, 128, 128, 5, 1, 2, dtype="bf16"), "h100", {"vector_b": 1}, {"repack_b": 1}),
+        (tp.Matmul(m=2, n=68544, k=640, dtype="e4m3"), ["b200", "l4"], {}, {"repack_b": 0}),
+        (tp.Matmul(m=6144, n=144, k=16, batch=32, dtype="i8"), "h100", {"tile_n": 80}, {"ping_pong": 1}),
+        (
+            tp.Matmul(m=3520, n=1280, k=256, batch=32, dtype="e4m3"),
+            "h100",
+            {"tile_m": 64},
+            {"defer_store": 1},
+        ),
+    ],
+)
+def test_a_pin_that_gives_up_a_preference_beats_no_optimum(op, target, where, pin):
+    best = tp.plan(op, target, where=where)
+    assert best.status == "optimal"
+    assert best.predicted_us <= tp.plan(op, target, where=where | pin).predicted_us
+
+
 def test_no_searched_width_of_the_hardware_lowering_leads_to_an_unsearched_tile():
     op = tp.Attention(batch=4, heads=2, seq_q=145, seq_kv=145, head_dim=128, dtype="bf16", causal=True)
     fields = Question.of(op, "h100", "hardware").model.fields
