@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -46,8 +46,8 @@ class Rule:
     """It only fixes what a field means, so no kernel corresponds to breaking it."""
     yields: bool = False
     """A preference that `plan` gives up wherever it would cost time, as it does a pruning rule."""
-    stands_for: str = ""
-    """It does not yield if a requirement names this field, which would then be met only in name."""
+    yields_to: Callable[[Container[str]], bool] | None = None
+    """Whether it yields, given the fields that the requirements name."""
 
     def when(self, condition: ExprLike) -> Rule:
         """The same rule, binding only where `condition` holds."""

@@ -128,7 +128,7 @@ class Question:
     def preferences(self) -> list[Rule]:
         required = variables(*(rule.holds for rule in self.requirements))
         return [
-            replace(rule, yields=False) if rule.stands_for in required else rule
+            replace(rule, yields=True) if rule.yields_to and rule.yields_to(required) else rule
             for rule in self.model.rules
             if rule.kind == "preference"
         ]

@@ -340,8 +340,8 @@ class Operand(TilePart):
                 sentence,
                 implies(self.repacks, useful),
                 definition=True,
-                yields=True,
-                stands_for=f"load_{name}",
+                # Only narrow reads make the copy pay. A required kind of load would be met in name alone.
+                yields_to=lambda named: f"vector_{name}" in named and f"load_{name}" not in named,
             )
 
     def _scale_rules(self, read: Read) -> Iterator[Rule]:
