@@ -186,7 +186,7 @@ class _Interned(dict[tuple[Any, ...], "weakref.ref[Expr]"]):
     """Dead entries go in batches. A WeakValueDictionary's callback would swallow a Ctrl-C that fell within it."""
 
     _lock = threading.Lock()
-    _limit = _FEWEST_TO_SWEEP = 1 << 16
+    _limit = _FEWEST_TO_SWEEP = 1 << 14
 
     def first(self, key: tuple[Any, ...], node: Expr) -> Expr:
         """`node`, unless another thread has just built its like."""

@@ -23,10 +23,9 @@ _SHORT_LIST, _LONGEST_LIST = 64, 256
 
 # Most rules do not name a size, and an explanation asks about the same ones many times, so what is worked
 # out about one condition is remembered between calls.
-_REMEMBERED = 4096
-_variables = lru_cache(512)(
-    variables
-)  # each keeps a whole graph alive, which the garbage collector must walk
+# What is remembered keeps its graph alive, and the garbage collector's pauses grow with that.
+_REMEMBERED = 2048
+_variables = lru_cache(512)(variables)
 _folds: dict[tuple[Expr, ...], Expr] = {}
 _tables: dict[Expr, _Allowed | None] = {}
 

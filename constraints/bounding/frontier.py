@@ -18,7 +18,7 @@ from tileproof.constraints.problem import Domains, Narrowed, variables_of
 from tileproof.constraints.sums import collected
 
 _CELLS_PER_ROUND = 2500  # fewer, and Python's time for each NumPy call is most of it
-_ROUNDS_PER_DOUBLING, _PARTS = 12, 8
+_ROUNDS_PER_DOUBLING, _PARTS = 16, 8
 _FIRST_PROBE, _BETWEEN_PROBES, _SAMPLE = 4000, 10_000, 16
 _STEEPNESS = 15  # a floor that rises by 1/15 is taken to leave a quarter of the work
 _USEFUL = 0.3
