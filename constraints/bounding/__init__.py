@@ -17,6 +17,7 @@ _FEW_COMBINATIONS = 10**5
 _STILL_OPEN = 0.3  # of the variables, in the cells of the first box
 _MOST_CELLS = 1_500_000
 _UNITS_PER_STEP = 2.5e-9
+_UNITS_PER_BOX_STEP = 1e-5  # for narrowing and encoding
 
 
 def least(
@@ -58,6 +59,7 @@ def _boxes(frontier: Frontier, budget: Budget) -> Iterator[Domains]:
         if frontier.lowest_is_within(still_open):
             yield frontier.take(count, still_open)
             count, still_open = count * 100, 0
+            budget.spend(frontier.steps * _UNITS_PER_BOX_STEP)
         else:
             before = frontier.bounded
             frontier.refine()
