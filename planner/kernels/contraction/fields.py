@@ -23,6 +23,7 @@ _MAX_TILE = 8192
 _FEW_RESULTS = 2048
 _POWERS = (16, 32, 64, 128, 256)
 _BOX_SIDES = (256, 128, 64, 32, 16, 8, 4, 2, 1)
+_BOX_SIZES = tuple(2**bit for bit in range(_MAX_TILE.bit_length()))
 
 
 class ContractionFields:
@@ -154,7 +155,8 @@ class ContractionFields:
         for axis, side in (("m", self.rows), ("n", self.cols)):
             if side.is_box:
                 sentence = f"The sides of the box multiply to `tile_{axis}`."
-                holds = math.prod(side.box, start=lift(1)) == side.tile
+                # The second half follows from the first, but rules tiles out before any side is chosen.
+                holds = (math.prod(side.box, start=lift(1)) == side.tile) & side.tile.is_in(_BOX_SIZES)
                 yield Rule(f"box_{axis}", "lowering", sentence, holds, definition=True)
 
     def ping_pong_rules(self, converts: Expr) -> Iterator[Rule]:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 # The work to be done, then who does it, then how the data moves. Each step makes the next one's costs definite.
 _PREFIXES = (
-    *("tile_", "box.", "repack_", "convert_", "split_", "cluster_k"),
+    *("tile_", "repack_", "convert_", "split_", "cluster_k"),
     *("instruction", "warp_tile_", "warps", "producer_warps", "ping_pong", "defer_store", "consumer_", "registers"),
-    *("cluster_", "stages", "load", "swizzle", "store", "grid_order", "prefetch"),
+    *("cluster_", "stages", "load", "box.", "swizzle", "store", "grid_order", "prefetch"),
 )  # fmt: skip
 
 
