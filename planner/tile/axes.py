@@ -153,7 +153,7 @@ class Axes:
         at, inside = dict[str, Expr](), dict[str, Expr]()
         sides = zip(self.dims, self.extents, corner, digits(offset, self.box), self._ragged, strict=True)
         for dim, extent, first, step, ragged in sides:
-            members = digits(first + step, [self.lengths[axis] for axis in dim])
+            members = digits(maximum(first + step, 0), [self.lengths[axis] for axis in dim])
             found = {**dict(zip(dim, members, strict=True)), name_of(dim): first + step}
             at |= found
             inside |= dict.fromkeys(found, first + step < extent if ragged else TRUE)

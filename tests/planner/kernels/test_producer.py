@@ -37,3 +37,10 @@ def test_ragged_tiles_are_loaded_from_inside_the_tensor(case, monkeypatch):
 def test_the_thread_that_loads_is_elected():
     body = kernel_of(RING.of(m=64, n=256, k=1024)).source.partition("__global__")[2]
     assert "elect_first_lane()" in body.rpartition("tma_load_2d(")[0]
+
+
+def test_ragged_rows_that_merge_two_axes():
+    op = tp.Compute("out[z,m,n] = sum(a[z,m,k] * b[n,k])", {"z": 3, "m": 45, "n": 32, "k": 64}, "bf16")
+    kernel = tp.lower(tp.plan(op, "h100", where={"load_a": "tma", "tile_m": 64, "tile_n": 32}))
+    inputs = op.random_inputs()
+    assert compare(op, inputs, kernel.simulate(**inputs)).check().outcome == "passed"
