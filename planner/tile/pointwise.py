@@ -173,6 +173,8 @@ class ReadsAhead:
         )
         self.arrived = {read: held.wide_registers("arrived") for read, held in self.held.items()}
         for held in self.held.values():
+            # A lane loads for all four, so it reads at the first one's place: its own may be outside the tensor.
+            held.lane = lane // self.turns * self.turns
             held.load(self.frame(lift(0)))
 
     def advance(self, step: Expr) -> dict[Node, Finish]:
