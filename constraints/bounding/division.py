@@ -20,6 +20,10 @@ _FILTER_CELLS, _JOINT_CELLS = 12_000, 4_000
 _FEW_NODES = 32
 
 
+def is_listed(var: Expr) -> bool:
+    return not var.domain[MOST_VALUES : MOST_VALUES + 1]
+
+
 def value_bits(variables: Sequence[Expr]) -> Any:
     """By variable and place, a bit for each value that the place stands for."""
     return np.array([[_BITS[: len(var.domain)].sum(), *_BITS] for var in variables], np.uint64)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from tileproof.constraints.bounding.division import MOST_VALUES, Divider, value_bits
+from tileproof.constraints.bounding.division import Divider, is_listed, value_bits
 from tileproof.constraints.bounding.intervals import Intervals
 from tileproof.constraints.bounding.tables import OPEN, PLACE, Spans
-from tileproof.constraints.outcome import Outcome
+from tileproof.constraints.expr import Scalar
 from tileproof.constraints.problem import Domains, Narrowed, variables_of
 from tileproof.constraints.sums import collected
 
@@ -30,14 +29,15 @@ class Frontier:
 
     def __init__(self, problem: Narrowed, order: Sequence[str], branching: Sequence[str]) -> None:
         named = variables_of(*problem.conditions, *problem.minimize)
-        listed = {name: var for name, var in named.items() if not var.domain[MOST_VALUES : MOST_VALUES + 1]}
+        listed = {name: var for name, var in named.items() if is_listed(var)}
         self.variables = [listed[name] for name in dict.fromkeys((*order, *listed)) if name in listed]
         self._breaking_ties = len([*takewhile(listed.__contains__, filter(named.__contains__, order))])
-        self._problem, self._spans = problem, Spans(self.variables)
+        self._spans = Spans(self.variables)
         self._divide = Divider(self.variables, problem.conditions, self._spans)
         self._bits = value_bits(self.variables)
         objective = collected(problem.minimize[0])
         self._intervals = Intervals(self.variables, self._spans, self._divide.unchecked, [objective])
+        self._later = Intervals(self.variables, self._spans, (), [*map(collected, problem.minimize[1:])])
         costly = variables_of(objective)
         names = [var.name for var in self.variables]
         usual = (name for name in (*branching, *filter(costly.__contains__, names), *names) if name in listed)
@@ -100,13 +100,9 @@ class Frontier:
         waste = np.log(np.maximum(left, 1e-3)) / np.log(np.maximum(growth, 1.2))
         return self._usual[np.argsort(np.minimum(waste, _USEFUL)[self._usual], kind="stable")]
 
-    @cached_property
-    def _later(self) -> Intervals:
-        return Intervals(self.variables, self._spans, (), [*map(collected, self._problem.minimize[1:])])
-
     def _may_win(self, cells: Any, floors: Any) -> Any:
         """A tie with the cutoff goes by the later objectives, and then by the order."""
-        kept = floors < self._cutoff[0]
+        kept = (floors <= self._cutoff[0]) & (floors < math.inf)
         if len(self._cutoff) > 1 and len(tied := np.flatnonzero(floors == self._cutoff[0])):
             cells = cells.take(tied, 1)
             keys = np.concatenate((self._later.floors(cells), np.maximum(cells[: self._breaking_ties], 1)))
@@ -121,12 +117,10 @@ class Frontier:
             self._open[kept],
         )
 
-    def cut(self, best: Outcome) -> None:
+    def cut(self, objective: Sequence[int], values: Mapping[str, Scalar]) -> None:
         """Drops the cells that cannot beat this solution."""
-        places = [
-            var.domain.index(best.values[var.name]) + 1 for var in self.variables[: self._breaking_ties]
-        ]
-        self._cutoff = [*map(_not_below, best.objective), *places]
+        places = [var.domain.index(values[var.name]) + 1 for var in self.variables[: self._breaking_ties]]
+        self._cutoff = [*map(_not_below, objective), *places]
         self._keep(self._may_win(self._cells, self._floors))
 
     def lowest_is_within(self, still_open: int) -> bool:
@@ -135,6 +129,7 @@ class Frontier:
     def take(self, combinations: float, still_open: int) -> Domains:
         """A box around the lowest cells that have so few open variables, as many as fit. All that it holds leave."""
         low = self._lowest(len(self) if math.isinf(combinations) else _MOST_IN_A_BOX)[0]
+        still_open = max(still_open, self._open[low].min())  # large floors swallow the rank's fraction
         cells = self._cells.take(low[self._open[low] <= still_open], 1)
         hulls = np.bitwise_or.accumulate(np.take_along_axis(self._bits, cells, 1), 1)
         sizes = np.bitwise_count(hulls).prod(0, float)

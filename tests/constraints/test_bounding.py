@@ -96,11 +96,25 @@ def test_the_boxes_lose_neither_an_optimum_nor_a_tie(scale, wide, most_cells, me
         assert found.decided and (found.values, found.objective) == (expected or ({}, ())), seed
 
 
-@pytest.mark.parametrize("target", ["h100", "a100"])
-def test_a_plan_is_the_one_that_the_solver_finds_alone(target, monkeypatch):
+def test_a_tie_is_kept_where_a_wide_variable_breaks_it():
+    fields = {"wide": range(1, 101)} | {f"f{at}": range(1, 9) for at in range(6)}
+    model = tp.Model(fields=fields, rules={"enough": " + ".join(fields) + " >= 60"}, cost="max(f0, 2)")
+    found = [tuple(plan.schedule.values()) for plan in tp.shortlist(model, "h100", 3)]
+    assert found == [(18, 2, 8, 8, 8, 8, 8), (19, 1, 8, 8, 8, 8, 8), (19, 2, 7, 8, 8, 8, 8)]
+
+
+@pytest.mark.parametrize("cost", ["100000000000000000 + f0", "wide + 7 * (f0 + f1 + f2)"])
+def test_floors_that_say_little_leave_the_problem_to_the_solver(cost):
+    fields = {f"f{at}": range(1, 9) for at in range(8)} | {"wide": range(1, 5000)}
+    rule = f"wide * ({' + '.join(list(fields)[:-1])}) >= 100000"
+    assert tp.plan(tp.Model(fields=fields, rules={"enough": rule}, cost=cost), "h100").status == "optimal"
+
+
+@pytest.mark.parametrize(("target", "minimize"), [("h100", "time"), ("a100", "time"), ("a100", "stages")])
+def test_a_plan_is_the_one_that_the_solver_finds_alone(target, minimize, monkeypatch):
     op, where = tp.Matmul(m=520, n=1000, k=768, dtype="bf16"), "tile_m in (64, 128) and tile_n in (64, 128)"
-    boxed = tp.plan(op, target, where=where)
+    boxed = tp.plan(op, target, where=where, minimize=minimize)
     monkeypatch.setattr(bounding, "_FEW_COMBINATIONS", math.inf)
-    alone = tp.plan(op, target, where=where, budget=Budget(100))
+    alone = tp.plan(op, target, where=where, minimize=minimize, budget=Budget(100))
     assert (boxed.status, boxed.schedule) == (alone.status, alone.schedule)
     assert alone.status == "optimal"
