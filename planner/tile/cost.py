@@ -227,7 +227,7 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
         + w.misaligned_lines * c["misaligned_ps"]
         + w.copies * c["copy_ps"]
     ) // 1000
-    busy, step, stall = _step(w, target, c, load)
+    busy, step, stall, turn = _step(w, target, c, load)
     stores = (
         w.stored_bytes * c["outflow_ps_per_kib"] // 1024
         + w.stored_rows * c["store_row_ps"]
@@ -251,7 +251,9 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
     )
     # The first loads are issued at once, so only a loop with more steps than stages waits for a slot.
     stalls = maximum(w.rounds * w.steps // parts - w.stages * select(w.runs_ahead, 1, w.rounds), 0)
-    alone = maximum(throughput, w.rounds * (w.steps * step // parts + epilogue + start) + stalls * stall)
+    stepping = w.rounds * (w.steps * step // parts) + stalls * stall
+    # A step that stalls takes a slot's whole turn. Unlike `stall`, that has a floor before the step's time is known.
+    alone = maximum(throughput, maximum(stepping, stalls * turn) + w.rounds * (epilogue + start))
     on_sm = alone + select(w.rounds < w.tiles_per_sm, alone * c["sharing_permille"] // 1000, 0) + last
     moved = w.l2_bytes * c["l2_ps_per_kib"] + w.shared_bytes * c["shared_ps_per_kib"]
     drawn = w.math_clocks * c["throttle_permille"] // mhz + moved // 1024_000
@@ -287,8 +289,8 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
     }
 
 
-def _step(w: Work, target: Target, c: Mapping[str, Expr], load: Expr) -> tuple[Expr, Expr, Expr]:
-    """For how long a step keeps the SM busy, how long it takes a block on its own, and its wait for a slot."""
+def _step(w: Work, target: Target, c: Mapping[str, Expr], load: Expr) -> tuple[Expr, Expr, Expr, Expr]:
+    """For how long a step keeps the SM busy, takes a block on its own, and waits for a slot; and a slot's turn."""
     mma = c["legacy_mma_permille" if "wgmma" in target.instruction_sets else "mma_permille"]
     pace = select(w.is_wgmma, c["wgmma_permille"], select(w.is_fma, c["fma_permille"], mma))
     schedulers = minimum(maximum(w.warps, 1), SCHEDULERS)
@@ -325,7 +327,7 @@ def _step(w: Work, target: Target, c: Mapping[str, Expr], load: Expr) -> tuple[E
         busy + delays + w.load_batches * c["plain_load_ns"],
         select(w.reads_ahead, c["latency_ns"] * 3 // 4, 0),
     )
-    return busy, alone, stall
+    return busy, alone, stall, turn
 
 
 def _wide(w: Work) -> Expr:
