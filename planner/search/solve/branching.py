@@ -7,9 +7,10 @@ from collections.abc import Iterable
 # The work to be done, then who does it, then how the data moves. Each step makes the next one's costs definite.
 _PREFIXES = (
     *("tile_", "repack_", "convert_", "split_", "cluster_k"),
-    *("instruction", "warp_tile_", "warps", "producer_warps", "ping_pong", "defer_store", "consumer_", "registers"),
+    *("instruction", "warp_tile_", "warps", "threads_", "bindings.compute."),
+    *("producer_warps", "ping_pong", "defer_store", "consumer_", "registers"),
     *("cluster_", "stages", "load", "box.", "swizzle", "store", "grid_order", "prefetch"),
-)  # fmt: skip
+)
 
 
 def branching(fields: Iterable[str]) -> list[str]:
