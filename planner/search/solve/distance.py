@@ -18,6 +18,7 @@ from tileproof.planner.search.solve.branching import branching
 
 _FAR = 1.25
 _UNITS_PER_SIZE = 0.5
+_POWERS = (16, 32, 64, 128, 256)
 
 
 def with_distance(plans: Iterator[Plan], question: Question, budget: Budget) -> Iterator[Plan]:
@@ -30,23 +31,33 @@ def with_distance(plans: Iterator[Plan], question: Question, budget: Budget) -> 
         far = []
         for sizes, us in sample_times(plan)[:-1]:
             if (place := named(sizes)) not in best:
-                best[place] = _best_us(question, sizes, us / _FAR, budget)
+                best[place] = _best_us(question, plan, sizes, us / _FAR, budget)
             if best[place] and us > _FAR * best[place]:
                 far.append(f"{us / best[place]:.1f} times as long at {place}")
         warning = f"this plan is predicted to take {' and '.join(far)} as a plan for that size; see dispatch"
         yield replace(plan, warnings=(*plan.warnings, warning)) if far else plan
 
 
-def _best_us(question: Question, sizes: Mapping[str, int], most_us: float, budget: Budget) -> float:
-    """The least time at these sizes within the pruning rules, or 0 if none under `most_us` was found."""
+def _best_us(
+    question: Question, plan: Plan, sizes: Mapping[str, int], most_us: float, budget: Budget
+) -> float:
+    """The least time at these sizes in a quick search, or 0 if none under `most_us` was found."""
     if budget.exhausted:
         return 0
     model, at, scale = question.model, Substitution(sizes), 1000 * len(question.targets)
     rules = holding(model.rules, model.guarantees, model.pruning, question.requirements)
     time = collected(at(total(model.cost.terms.values())))
+    domains = {name: item.search for name, item in model.fields.items() if item.search}
+    for name in domains.keys() & {
+        "tile_m",
+        "tile_n",
+    }:  # the other sides gain a few percent, and are most of the search
+        domains[name] = (
+            tuple(side for side in domains[name] if side in (*_POWERS, plan.schedule[name])) or domains[name]
+        )
     outcome = engine.solve(
         [*map(at, rules), time <= int(most_us * scale)],
-        domains={name: item.search for name, item in model.fields.items() if item.search},
+        domains=domains,
         minimize=[time],
         ordered=True,
         branching=branching(model.fields),
