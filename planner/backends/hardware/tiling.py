@@ -163,22 +163,24 @@ class ProductTiling(Tiling):
             raise InputError(f"{op} has no matrix product to tile")
         self.target, self.dtype, self.sums, number = target, op.tiled.dtype, op.tiled.sums, fields.number
         depths = [row_bytes * 8 // bits(self.dtype) for row_bytes in (128, 64, 256, 32)]
-        self.tile_m = number("tile_m", 1, _LARGEST_TILE, _SIDES, "Rows of the output that a block computes.")
-        self.tile_n = number(
-            "tile_n", 1, _LARGEST_TILE, _SIDES, "Columns of the output that a block computes."
-        )
-        self.tile_k = number("tile_k", 1, 4 * _LARGEST_TILE, depths, "Elements of K in one step.")
         offered = instructions(target, self.dtype, op.tiled.acc_dtype, tensor_memory=True)
         if target.vendor == "nvidia" and self.dtype.startswith("mx"):  # it holds every MX value exactly
             offered |= instructions(target, "bf16", tensor_memory=True)
         elif target.vendor == "amd" and self.dtype == "tf32":
             offered = instructions(target, "f32")
+        # Sides that only a swapped instruction divides are not searched, since those instructions are not.
+        height = min((item.m // item.blocks for item in offered.values()), default=1)
+        heights = [side for side in _SIDES if side % height == 0]
+        self.tile_m = number("tile_m", 1, _LARGEST_TILE, heights, "Rows of the output that a block computes.")
+        self.tile_n = number(
+            "tile_n", 1, _LARGEST_TILE, _SIDES, "Columns of the output that a block computes."
+        )
+        self.tile_k = number("tile_k", 1, 4 * _LARGEST_TILE, depths, "Elements of K in one step.")
         offered = with_swapped(offered) if swaps else offered
         self.first = Multiplier.of(fields, "instruction", offered, "The multiply-add instruction.", "tile_n")
-        self.warp_m = number("warp_tile_m", 1, _LARGEST_TILE, _parts_of(fields, "tile_m"), f"Rows {_ISSUER}")
-        self.warp_n = number(
-            "warp_tile_n", 1, _LARGEST_TILE, _parts_of(fields, "tile_n"), f"Columns {_ISSUER}"
-        )
+        rows, cols = _parts_of(fields, "tile_m", height), _parts_of(fields, "tile_n")
+        self.warp_m = number("warp_tile_m", 1, _LARGEST_TILE, rows, f"Rows {_ISSUER}")
+        self.warp_n = number("warp_tile_n", 1, _LARGEST_TILE, cols, f"Columns {_ISSUER}")
 
     def rules(self, warps: Expr, consumers: Expr) -> Iterator[Rule]:
         instruction = self.first
@@ -202,11 +204,11 @@ class ProductTiling(Tiling):
         return *[sums] * self.sums, Part("scales", select(scaled, scales, 0))
 
 
-def _parts_of(fields: Fields, tile: str) -> tuple[int, ...]:
+def _parts_of(fields: Fields, tile: str, unit: int = 1) -> tuple[int, ...]:
     """The warp tiles to try for the tiles that are tried, which a user's model may have chosen."""
     sides = [int(side) for side in fields.all[tile].search[:64]]
     shares = (side // count for side in sides for count in (1, 2, 4, 8) if side % (8 * count) == 0)
-    return tuple(dict.fromkeys((*_WARP_TILES, *shares, *sides)))
+    return tuple(dict.fromkeys((*(side for side in (*_WARP_TILES, *shares) if side % unit == 0), *sides)))
 
 
 class AttentionTiling(Tiling):

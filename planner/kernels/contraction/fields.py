@@ -108,7 +108,8 @@ class ContractionFields:
         self.roles = role_fields(
             fields,
             warps=(12, 8, 4, 16, 9, 5, 2) if tma else (8, 4, 2),
-            producer_warps=(4, 1, 0) if tma else (0,),
+            # Without wgmma, tiles are powers of two, which the 12 consumers of a block of 16 warps do not divide.
+            producer_warps=(4, 1, 0, *[8] * ("wgmma" not in families)) if tma else (0,),
             registers=(255, 168, 128, 96),
             producer_registers=(0, 40, 32) if trades else (0,),
             consumer_registers=(0, 232, 160) if trades else (0,),

@@ -9,7 +9,7 @@ _PREFIXES = (
     *("tile_", "repack_", "convert_", "split_", "cluster_k"),
     *("instruction", "warp_tile_", "warps", "threads_", "bindings.compute."),
     *("producer_warps", "ping_pong", "defer_store", "consumer_", "registers"),
-    *("cluster_", "stages", "load", "box.", "swizzle", "store", "grid_order", "prefetch"),
+    *("cluster_", "stages", "load", "swizzle", "store", "box.", "grid_order", "prefetch"),
 )
 
 
