@@ -5,7 +5,6 @@ A solver spends a conflict on each of thousands of tiles that cannot win. Interv
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -92,4 +91,4 @@ def _boxes(frontier: Frontier, budget: Budget) -> Iterator[Domains]:
             frontier.refine()
             budget.spend((frontier.bounded - before) * frontier.steps * _UNITS_PER_STEP)
     if frontier:
-        yield frontier.take(math.inf, every)
+        yield frontier.hull()

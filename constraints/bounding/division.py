@@ -98,6 +98,14 @@ class Divider:
                 found[row] &= look_up(own, index)
         return allowed
 
+    def settle(self, cells: Any) -> tuple[Any, Any]:
+        """A variable that is left with one value takes it. This gives the allowed values, and how many they are."""
+        masks = self.allowed(cells)
+        counts = np.bitwise_count(masks)
+        forced = np.flatnonzero((cells == OPEN) & (counts == 1))
+        cells.put(forced, np.bitwise_count(masks.take(forced) - 1) + 1)
+        return masks, counts
+
     def choose(self, cells: Any, rows: Any, columns: Any, masks: Any) -> tuple[Any, Any]:
         """Each of these columns with each allowed value of that row's variable, and which of them each came from."""
         bits = np.flatnonzero(np.unpackbits(masks.astype("<u8").view(np.uint8), bitorder="little").view(bool))
@@ -108,21 +116,14 @@ class Divider:
         return parts.compress(possible, 1), origins[possible]
 
     def __call__(self, cells: Any, order: Any, most: int) -> Any:
-        """Each cell in about `most` parts, along its first open variables in `order`.
-
-        A variable that is left with one value takes it.
-        """
+        """Each cell in about `most` parts, along its first open variables in `order`."""
         urgency = np.empty((len(order), 1), PLACE)
         urgency[order, 0] = np.arange(len(order), 0, -1)
         wholes, done = np.arange(cells.shape[1]), []
         first = True
         while cells.size:
-            masks = self.allowed(cells)
-            counts, is_open = np.bitwise_count(masks), cells == OPEN
-            forced = np.flatnonzero(is_open & (counts == 1))
-            cells.put(forced, np.bitwise_count(masks.take(forced) - 1) + 1)
-            is_open.put(forced, False)
-            possible, next_up = counts.all(0), (is_open * urgency).max(0)
+            masks, counts = self.settle(cells)
+            possible, next_up = counts.all(0), ((cells == OPEN) * urgency).max(0)
             rows = order.take(-next_up, mode="wrap")
             flat = rows * len(rows) + np.arange(len(rows))
             parts = np.bincount(wholes, counts.take(flat) * possible)

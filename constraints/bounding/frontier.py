@@ -92,6 +92,7 @@ class Frontier:
         cells, floors, count = cells[:, sample], floors[sample], len(cells)
         rows, columns = np.nonzero(cells == OPEN)
         parts, origins = self._divide.choose(cells, rows, columns, self._divide.allowed(cells)[rows, columns])
+        self._divide.settle(parts)
         before = floors[columns[origins]]
         rise = np.maximum(self._bound(parts) - before, 0) / (np.abs(before) + 1)
         tried = np.maximum(np.bincount(rows, minlength=count), 1)
@@ -126,9 +127,9 @@ class Frontier:
     def lowest_is_within(self, still_open: int) -> bool:
         return bool(self._open[self._lowest(1)[0][0]] <= still_open)
 
-    def take(self, combinations: float, still_open: int) -> Domains:
+    def take(self, combinations: int, still_open: int) -> Domains:
         """A box around the lowest cells that have so few open variables, as many as fit. All that it holds leave."""
-        low = self._lowest(len(self) if math.isinf(combinations) else _MOST_IN_A_BOX)[0]
+        low = self._lowest(_MOST_IN_A_BOX)[0]
         still_open = max(still_open, self._open[low].min())  # large floors swallow the rank's fraction
         cells = self._cells.take(low[self._open[low] <= still_open], 1)
         hulls = np.bitwise_or.accumulate(np.take_along_axis(self._bits, cells, 1), 1)
@@ -138,6 +139,16 @@ class Frontier:
         for places, bits, mask in zip(self._cells, self._bits, hull, strict=True):
             inside = inside[(bits & ~mask == 0).take(places[inside])]
         self._keep(np.bincount(inside, minlength=len(self)) == 0)
+        return self._domains(hull)
+
+    def hull(self) -> Domains:
+        """A box around all the cells."""
+        rows = zip(self._cells, self._bits, strict=True)
+        return self._domains(
+            np.array([np.bitwise_or.reduce(bits[np.unique(places)]) for places, bits in rows])
+        )
+
+    def _domains(self, hull: Any) -> Domains:
         return {
             var.name: tuple(value for at, value in enumerate(var.domain) if mask >> at & 1)
             for var, mask in zip(self.variables, hull.tolist(), strict=True)

@@ -96,6 +96,20 @@ def test_the_boxes_lose_neither_an_optimum_nor_a_tie(scale, wide, most_cells, me
         assert found.decided and (found.values, found.objective) == (expected or ({}, ())), seed
 
 
+def test_requirements_that_rule_out_the_usual_best_still_leave_few_cells(monkeypatch):
+    counted, bound = [], frontier.Frontier._bound
+    monkeypatch.setattr(
+        frontier.Frontier, "_bound", lambda *given: counted.append(given[1].shape[1]) or bound(*given)
+    )
+    op = tp.Conv2d(8, 32, 32, 384, 512, 5, 1, 2, dtype="bf16")
+    assert tp.plan(op, "l40s", where={"box.b": 32}).status == "optimal"
+    assert (
+        tp.plan(tp.Matmul(m=4096, n=4096, k=4096, dtype="bf16"), "h100", where={"stages": 1}).status
+        == "optimal"
+    )
+    assert sum(counted) < 300_000
+
+
 def test_a_tie_is_kept_where_a_wide_variable_breaks_it():
     fields = {"wide": range(1, 101)} | {f"f{at}": range(1, 9) for at in range(6)}
     model = tp.Model(fields=fields, rules={"enough": " + ".join(fields) + " >= 60"}, cost="max(f0, 2)")
