@@ -48,13 +48,11 @@ def _best_us(
     rules = holding(model.rules, model.guarantees, model.pruning, question.requirements)
     time = collected(at(total(model.cost.terms.values())))
     domains = {name: item.search for name, item in model.fields.items() if item.search}
-    for name in domains.keys() & {
-        "tile_m",
-        "tile_n",
-    }:  # the other sides gain a few percent, and are most of the search
-        domains[name] = (
-            tuple(side for side in domains[name] if side in (*_POWERS, plan.schedule[name])) or domains[name]
-        )
+    for name in ("tile_m", "tile_n"):
+        if set(_POWERS) < set(
+            domains.get(name, ())
+        ):  # the other sides gain little, and are most of the search
+            domains[name] = tuple(dict.fromkeys((*_POWERS, plan.schedule[name])))
     outcome = engine.solve(
         [*map(at, rules), time <= int(most_us * scale)],
         domains=domains,
