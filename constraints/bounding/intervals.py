@@ -12,7 +12,7 @@ import numpy as np
 from tileproof.constraints.bounding.tables import OPEN, PLACE, Ends, Spans, ends_of, look_up
 from tileproof.constraints.expr import Expr, maximum, minimum
 from tileproof.constraints.problem import remembered
-from tileproof.constraints.sums import monotone
+from tileproof.constraints.sums import collected, monotone
 from tileproof.constraints.tabulate import Tabulator
 
 Function: TypeAlias = Callable[[Any, Any], Any]
@@ -160,7 +160,12 @@ class Intervals:
         outer = np.maximum if upper else np.minimum
         if op == "mul":
             if a.lo >= 0 and b.lo >= 0:
-                return call(np.multiply, end(a, upper), end(b, upper))
+                product = call(np.multiply, end(a, upper), end(b, upper))
+                if a.op != "div" or a.args[1] is not b or b.is_const:
+                    return product
+                # A number rounded to a unit stays near itself, however far the unit's own bounds lie apart.
+                near = a.args[0] if upper else collected(a.args[0] - (b - 1))
+                return call(np.minimum if upper else np.maximum, product, end(near, upper))
             corners = [call(np.multiply, end(a, x), end(b, y)) for x in (False, True) for y in (False, True)]
             return reduce(partial(call, outer), corners)
         if op == "div":

@@ -249,12 +249,17 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
     throughput = maximum(
         w.tiles_per_sm * (w.steps * busy // parts + epilogue), w.least_steps * busy // target.sm_count
     )
-    # The first loads are issued at once, so only a loop with more steps than stages waits for a slot.
-    stalls = maximum(w.rounds * w.steps // parts - w.stages * select(w.runs_ahead, 1, w.rounds), 0)
-    stepping = w.rounds * (w.steps * step // parts) + stalls * stall
-    # A step that stalls takes a slot's whole turn. Unlike `stall`, that has a floor before the step's time is known.
-    alone = maximum(throughput, maximum(stepping, stalls * turn) + w.rounds * (epilogue + start))
-    on_sm = alone + select(w.rounds < w.tiles_per_sm, alone * c["sharing_permille"] // 1000, 0) + last
+
+    def in_rounds(rounds: Expr) -> Expr:
+        # The first loads are issued at once, so only a loop with more steps than stages waits for a slot.
+        stalls = maximum(rounds * w.steps // parts - w.stages * select(w.runs_ahead, 1, rounds), 0)
+        stepping = rounds * (w.steps * step // parts) + stalls * stall
+        # A step that stalls takes a slot's whole turn, which has a floor before the step's own time is known.
+        return maximum(throughput, maximum(stepping, stalls * turn) + rounds * (epilogue + start))
+
+    # Each case names its own rounds, so that no floor takes the fewest rounds and no sharing too.
+    shared = in_rounds(w.rounds) * (1000 + c["sharing_permille"]) // 1000
+    on_sm = select(w.rounds < w.tiles_per_sm, shared, in_rounds(maximum(w.rounds, w.tiles_per_sm))) + last
     moved = w.l2_bytes * c["l2_ps_per_kib"] + w.shared_bytes * c["shared_ps_per_kib"]
     drawn = w.math_clocks * c["throttle_permille"] // mhz + moved // 1024_000
     throttle = maximum(w.tiles * w.steps // parts, w.least_steps) * drawn // target.sm_count

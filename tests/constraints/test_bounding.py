@@ -12,7 +12,7 @@ import tileproof as tp
 from tileproof.constraints import bounding, engine
 from tileproof.constraints.bounding import division, frontier, intervals
 from tileproof.constraints.bounding.tables import OPEN, PLACE, Spans
-from tileproof.constraints.expr import ceil_div, choice, round_up
+from tileproof.constraints.expr import ceil_div, choice, lift, round_up
 from tileproof.constraints.outcome import Budget
 
 
@@ -62,16 +62,30 @@ def test_a_quotient_that_rounds_up_has_an_exact_floor(method):
     assert floors_of([blocks, room], [blocks * room > 16], [blocks], cells)[0, 0] == math.inf
 
 
+@pytest.mark.parametrize("rounded", [round_up, lambda size, unit: size // unit * unit])
+def test_a_number_rounded_to_an_open_unit_stays_near_itself(rounded, monkeypatch):
+    monkeypatch.setattr(intervals, "_tables", {})
+    monkeypatch.setattr(intervals, "_TABLE_CELLS", 6)
+    size, unit = choice("size", (0, 1, 1000, 1024, 1025)), choice("unit", (1, 16, 24))
+    cells = [(place + 1, OPEN) for place in range(5)]
+    least, negated = floors_of([size, unit], [], [rounded(size, unit), 0 - rounded(size, unit)], cells)
+    for given, floor, ceiling in zip(size.domain, least, -negated, strict=True):
+        values = [int(rounded(lift(given), each)) for each in unit.domain]
+        assert given - 24 < floor <= min(values) <= max(values) <= ceiling < given + 24
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_divisor_that_only_its_declared_bounds_keep_from_zero(monkeypatch):
-    monkeypatch.setattr(intervals, "_TABLE_CELLS", 0)
+    monkeypatch.setattr(intervals, "_tables", {})
+    monkeypatch.setattr(intervals, "_TABLE_CELLS", 6)
     size, unit = choice("size", (40, 60)), choice("unit", (1, 32))
     blocks = 100 // round_up(size, unit)
     assert floors_of([size, unit], [], [0 - 7 // blocks], [(OPEN, OPEN)]).tolist() == [[-7]]
 
 
 def test_ends_that_round_past_zero_do_not_multiply_to_a_false_bound(monkeypatch):
-    monkeypatch.setattr(intervals, "_TABLE_CELLS", 0)
+    monkeypatch.setattr(intervals, "_tables", {})
+    monkeypatch.setattr(intervals, "_TABLE_CELLS", 6)
     x, y = choice("x", (1, 2**60)), choice("y", (1, 2**60))
     assert floors_of([x, y], [], [(2**60 - x) * (2**60 - y)], [(2, 2)]) <= 0
 

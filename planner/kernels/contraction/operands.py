@@ -225,7 +225,15 @@ class Operand(TilePart):
             )
             if self.source.converts_fragments:
                 readers = f.tile_n // f.warp_tile_n if self.source.is_a else f.tile_m // f.warp_tile_m
-                given = (self.value, lead, self.staged, self.dtype, self.frame, self.in_registers, readers)
+                given = (
+                    self.value,
+                    lead,
+                    self.staged,
+                    self.dtype,
+                    self.frame,
+                    self.in_registers,
+                    maximum(readers, 1),
+                )
                 self.fragments = FragmentConversion(t, *given)
 
     def start_fragments(self, work_tile: OutputTile, acc: Accumulator) -> FragmentConversion | None:
