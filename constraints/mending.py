@@ -56,7 +56,7 @@ def mend(
     return values, [owners[clause] for clause in (*mends, *broken)] if broken else []
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _clauses(condition: Expr) -> tuple[Expr, ...]:
     """Splits an implication of several things, since no one change might mend them all."""
     clauses: list[Expr] = []

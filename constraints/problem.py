@@ -24,8 +24,8 @@ _SHORT_LIST, _LONGEST_LIST = 64, 256
 # Most rules do not name a size, and an explanation asks about the same ones many times, so what is worked
 # out about one condition is remembered between calls.
 # What is remembered keeps its graph alive, and the garbage collector's pauses grow with that.
-_REMEMBERED = 2048
-_variables = lru_cache(512)(variables)
+_REMEMBERED = 1024
+_variables = lru_cache(384)(variables)
 _folds: dict[tuple[Expr, ...], Expr] = {}
 _tables: dict[Expr, _Allowed | None] = {}
 

@@ -75,7 +75,7 @@ def _source(node: Expr, args: list[str]) -> str:
     return f"{node.op}({', '.join(args)})"
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def vectorize(*exprs: Expr) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
     """A function from variables' values to those of `exprs`, which computes common parts once.
 

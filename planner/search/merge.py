@@ -34,7 +34,7 @@ def merged_model(op: Operation, targets: tuple[Target, ...], lowering: str | Non
     return _merged(targets, tuple(get_model(op, target, lowering) for target in targets))
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=4)
 def _merged(targets: tuple[Target, ...], each: tuple[Formulation, ...]) -> Formulation:
     models = {target.name: model for target, model in zip(targets, each, strict=True)}
     first, *others = models.values()

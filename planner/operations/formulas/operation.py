@@ -111,6 +111,6 @@ class FormulaOperation(Operation):
         return expected(c, f64, inputs, piece)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def _contraction(op: FormulaOperation) -> Contraction:
     return op._contract()
