@@ -19,7 +19,7 @@ from tileproof.constraints.sums import collected
 _CELLS_PER_ROUND = 2500  # fewer, and Python's time for each NumPy call is most of it
 _ROUNDS_PER_DOUBLING, _PARTS = 16, 8
 _FIRST_PROBE, _BETWEEN_PROBES, _SAMPLE = 4000, 10_000, 16
-_STEEPNESS = 10  # a floor that rises by a tenth is taken to leave a quarter of the work
+_STEEPNESS = 5  # a floor that rises by a fifth is taken to leave a quarter of the work
 _USEFUL = 0.2  # a variable goes first if its n values leave under n^0.2 times the work
 _MOST_IN_A_BOX = 200
 
