@@ -45,7 +45,9 @@ class Block:
         self.paths = ("tma", "async", "sync") if self.on_nvidia else ("sync", "async", "tma")
         most = target.limits.registers_per_thread
         if self.on_nvidia:
-            self.roles = role_fields(fields, (8, 4, 12, 16, 2, 1), (0, 4), (most, 168, 128, 64), (0,), (0,))
+            # The sides that are searched for an fma kernel's block are powers of two.
+            warps = (8, 4, 16, 2) if "fma" in tiling.first.offered else (8, 4, 12, 16, 2, 1)
+            self.roles = role_fields(fields, warps, (0, 4), (most, 168, 128, 64), (0,), (0,))
             if (
                 not producers
             ):  # a schedule that has some is then unknown, and a partial one is completed with none

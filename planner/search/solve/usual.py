@@ -35,6 +35,13 @@ def usual_values(question: Question, space: Space) -> dict[str, tuple[Scalar, ..
             add(name, _nearest(values, usual[name]))
     added = {name: usual[name][len(item.search) :] for name, item in fields.items()}
     unusual = [fields[name].var.is_in(values) for name, values in added.items() if values]
+    # Where the instruction places the threads, a block's shape costs nothing. So a narrow block may have more rows.
+    if "threads_x" in variables(*parts) and usual.get("threads_y") == (1,):
+        counts = [int(count) for count in fields["threads_x"].search]
+        add(
+            "threads_y",
+            sorted({count // width for count in counts for width in counts if count % width == 0}),
+        )
     if not unusual:
         return usual
 

@@ -47,6 +47,12 @@ def test_a_pin_that_gives_up_a_preference_beats_no_optimum(op, target, where, pi
     assert best.predicted_us <= tp.plan(op, target, where=where | pin).predicted_us
 
 
+def test_a_narrow_block_may_have_several_rows_of_threads():
+    op = tp.Matmul(m=8192, n=256, k=4096, dtype="bf16")
+    narrow = tp.plan(op, "a100", lowering="hardware", where={"threads_x": 32})
+    assert narrow.predicted_us == tp.plan(op, "a100", lowering="hardware").predicted_us
+
+
 def test_no_searched_width_of_the_hardware_lowering_leads_to_an_unsearched_tile():
     op = tp.Attention(batch=4, heads=2, seq_q=145, seq_kv=145, head_dim=128, dtype="bf16", causal=True)
     fields = Question.of(op, "h100", "hardware").model.fields
