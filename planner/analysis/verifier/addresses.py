@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from tileproof.constraints.evaluate import evaluate
 from tileproof.constraints.expr import Expr, all_of, any_of, lift, maximum, total, variables
-from tileproof.planner.analysis.verifier.accesses import CHUNK, Access, in_bytes
+from tileproof.planner.analysis.verifier.accesses import CHUNK, Access, in_bytes, swizzled
 from tileproof.planner.analysis.verifier.context import Context
 from tileproof.planner.analysis.verifier.report import Finding
 from tileproof.planner.analysis.verifier.sites import Site
@@ -110,7 +110,14 @@ def _check_bounds(context: Context, access: Access) -> bool:
         end = (start + (access.nbytes + unit - 1)) // unit * unit
         fits = (access.byte >= 0) & (start // unit * unit >= base) & (end <= base + buffer.nbytes)
         if (found := _violation(context, access, fits)) is not None:
-            last = evaluate(access.byte, found) + access.nbytes
+            first = evaluate(access.byte, found)
+            moved = swizzled(base + first + access.chunks, access.swizzle) - base
+            if first >= 0 and moved.min() >= 0 and moved.max() + CHUNK <= int(buffer.nbytes):
+                context.ledger.leave_open(
+                    f"{buffer.name} starts or ends inside a span of its swizzle", "bounds"
+                )
+                return False
+            last = first + access.nbytes
             message = f"{access.kind.upper() if access.kind == 'tma' else access.kind} reaches byte {last:,}"
             _report(
                 context,

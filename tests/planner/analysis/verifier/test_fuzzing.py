@@ -25,6 +25,12 @@ def test_verify_agrees_with_exhaustive_simulation(first):
     assert statuses["unknown"] <= 0.1 * SHARE
 
 
+def test_a_swizzle_that_moves_nothing_out_of_an_unaligned_tile_is_not_refuted():
+    found = trial(102197)
+    assert (found.status, found.fault) == ("unknown", None)
+    assert "inside a span of its swizzle" in found.report
+
+
 def test_these_kernels_use_every_idiom_builder_call_and_statement():
     unused = {name for name, _ in inspect.getmembers(Builder, inspect.isfunction) if name[0] != "_"}
 
