@@ -19,7 +19,7 @@ Domains: TypeAlias = Mapping[str, Sequence[Scalar]]
 T = TypeVar("T")
 
 _PRUNING_CELLS = 8192
-_SHORT_LIST, _LONGEST_LIST = 64, 256
+SHORT_LIST, _LONGEST_LIST = 64, 256
 
 # Most rules do not name a size, and an explanation asks about the same ones many times, so what is worked
 # out about one condition is remembered between calls.
@@ -53,14 +53,14 @@ class Narrowed:
     @property
     def is_wide(self) -> bool:
         """Whether a variable that still matters has more than a short list of values."""
-        long = {name for name, values in self.domains.items() if values[_SHORT_LIST : _SHORT_LIST + 1]}
+        long = {name for name, values in self.domains.items() if not is_short(values)}
         return bool(long) and not long.isdisjoint(variables_of(*self.conditions, *self.minimize))
 
     @property
     def combinations(self) -> int:
         """Of the values of the variables that still matter and have a short list of them."""
         named = variables_of(*self.conditions, *self.minimize).values()
-        return math.prod(len(var.domain) for var in named if not var.domain[_SHORT_LIST : _SHORT_LIST + 1])
+        return math.prod(len(var.domain) for var in named if is_short(var.domain))
 
     def ranked(self, order: Sequence[str]) -> Narrowed:
         """With ties broken by further objectives: the place of each variable's value in its domain."""
@@ -83,6 +83,10 @@ class Narrowed:
             if not value(condition):
                 raise SolverError(f"the solver's answer {values} breaks {str(condition)[:200]}")
         return Outcome(status, values, tuple(int(value(objective)) for objective in minimize))
+
+
+def is_short(values: Sequence[Scalar]) -> bool:
+    return not values[SHORT_LIST : SHORT_LIST + 1]
 
 
 def _rank(name: str, values: Sequence[Scalar]) -> Expr:

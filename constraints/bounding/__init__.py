@@ -9,11 +9,10 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from tileproof.constraints.bounding.division import is_listed
 from tileproof.constraints.bounding.frontier import Frontier
 from tileproof.constraints.expr import walk
 from tileproof.constraints.outcome import Budget, Outcome
-from tileproof.constraints.problem import Domains, Narrowed, variables_of
+from tileproof.constraints.problem import Domains, Narrowed, is_short, variables_of
 
 _FEW_COMBINATIONS, _MOST_COMBINATIONS = 10**5, 10**30
 _STILL_OPEN = 0.3  # of the variables, in the cells of the first box
@@ -54,7 +53,7 @@ def _by_boxes(
 ) -> Outcome:
     """The problem's objectives are the last of those that an outcome gives."""
     goal, count = problem.minimize[0], len(problem.minimize)
-    if goal.is_const or not all(map(is_listed, variables_of(goal).values())):
+    if goal.is_const or not all(is_short(var.domain) for var in variables_of(goal).values()):
         return decide(problem)
     try:
         frontier = Frontier(problem, order, branching)

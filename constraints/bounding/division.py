@@ -11,20 +11,16 @@ import numpy as np
 from tileproof.constraints.bounding.intervals import Intervals
 from tileproof.constraints.bounding.tables import OPEN, PLACE, Spans, ends_of, look_up
 from tileproof.constraints.expr import Expr, all_of, walk
-from tileproof.constraints.problem import remembered
+from tileproof.constraints.problem import SHORT_LIST, remembered
 from tileproof.constraints.tabulate import Tabulator
 
-MOST_VALUES = 64
-_BITS = np.uint64(1) << np.arange(MOST_VALUES, dtype=np.uint64)
+# A short list has a bit for each value in one word.
+_BITS = np.uint64(1) << np.arange(SHORT_LIST, dtype=np.uint64)
 _FILTER_CELLS, _JOINT_CELLS = 12_000, 4_000
 _FEW_NODES = 32
 
 
-def is_listed(var: Expr) -> bool:
-    return not var.domain[MOST_VALUES : MOST_VALUES + 1]
-
-
-def value_bits(variables: Sequence[Expr]) -> Any:
+def _value_bits(variables: Sequence[Expr]) -> Any:
     """By variable and place, a bit for each value that the place stands for."""
     return np.array([[_BITS[: len(var.domain)].sum(), *_BITS] for var in variables], np.uint64)
 
@@ -72,10 +68,12 @@ class Divider:
     def __init__(self, variables: list[Expr], conditions: Sequence[Expr], spans: Spans) -> None:
         rows, make = {var: row for row, var in enumerate(variables)}, Tabulator(_FILTER_CELLS)
         self._places = [PLACE(len(var.domain) + 1) for var in variables]
-        self._every = value_bits(variables)[:, [OPEN]]
+        self.bits = _value_bits(variables)
+        self._every = self.bits[:, [OPEN]]
         self._filters: list[tuple[list[int], list[Any]]] = []
-        rest = [each for each in conditions if spans.size(spans.mask(each)) > _FILTER_CELLS]
-        for condition in _joined([each for each in conditions if each not in set(rest)], spans):
+        small = {each: spans.size(spans.mask(each)) <= _FILTER_CELLS for each in conditions}
+        rest = [each for each in conditions if not small[each]]
+        for condition in _joined([each for each in conditions if small[each]], spans):
             if found := remembered(_filters, condition, partial(_filter_of, make)):
                 self._filters.append(([rows[var] for var in found.axes], found.masks))
             else:
@@ -109,9 +107,9 @@ class Divider:
     def choose(self, cells: Any, rows: Any, columns: Any, masks: Any) -> tuple[Any, Any]:
         """Each of these columns with each allowed value of that row's variable, and which of them each came from."""
         bits = np.flatnonzero(np.unpackbits(masks.astype("<u8").view(np.uint8), bitorder="little").view(bool))
-        origins = bits // MOST_VALUES
+        origins = bits // SHORT_LIST
         parts = cells.take(columns[origins], 1)
-        parts[rows[origins], np.arange(len(bits))] = bits % MOST_VALUES + 1
+        parts[rows[origins], np.arange(len(bits))] = bits % SHORT_LIST + 1
         possible = self._short.possible(parts)
         return parts.compress(possible, 1), origins[possible]
 

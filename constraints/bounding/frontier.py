@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tileproof.constraints.bounding.division import Divider, is_listed, value_bits
+from tileproof.constraints.bounding.division import Divider
 from tileproof.constraints.bounding.intervals import Intervals
 from tileproof.constraints.bounding.tables import OPEN, PLACE, Spans
 from tileproof.constraints.expr import Scalar
-from tileproof.constraints.problem import Domains, Narrowed, variables_of
+from tileproof.constraints.problem import Domains, Narrowed, is_short, variables_of
 from tileproof.constraints.sums import collected
 
 _CELLS_PER_ROUND = 2500  # fewer, and Python's time for each NumPy call is most of it
@@ -29,12 +29,12 @@ class Frontier:
 
     def __init__(self, problem: Narrowed, order: Sequence[str], branching: Sequence[str]) -> None:
         named = variables_of(*problem.conditions, *problem.minimize)
-        listed = {name: var for name, var in named.items() if is_listed(var)}
+        listed = {name: var for name, var in named.items() if is_short(var.domain)}
         self.variables = [listed[name] for name in dict.fromkeys((*order, *listed)) if name in listed]
         self._breaking_ties = len([*takewhile(listed.__contains__, filter(named.__contains__, order))])
         self._spans = Spans(self.variables)
         self._divide = Divider(self.variables, problem.conditions, self._spans)
-        self._bits = value_bits(self.variables)
+        self._bits = self._divide.bits
         objective = collected(problem.minimize[0])
         self._intervals = Intervals(self.variables, self._spans, self._divide.unchecked, [objective])
         self._later = Intervals(self.variables, self._spans, (), [*map(collected, problem.minimize[1:])])

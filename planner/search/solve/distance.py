@@ -48,10 +48,9 @@ def _best_us(
     rules = holding(model.rules, model.guarantees, model.pruning, question.requirements)
     time = collected(at(total(model.cost.terms.values())))
     domains = {name: item.search for name, item in model.fields.items() if item.search}
+    # The other sides gain little, and are most of the search.
     for name in ("tile_m", "tile_n"):
-        if set(_POWERS) < set(
-            domains.get(name, ())
-        ):  # the other sides gain little, and are most of the search
+        if set(_POWERS) < set(domains.get(name, ())):
             domains[name] = tuple(dict.fromkeys((*_POWERS, plan.schedule[name])))
     outcome = engine.solve(
         [*map(at, rules), time <= int(most_us * scale)],
