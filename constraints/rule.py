@@ -44,15 +44,16 @@ class Rule:
     """Rules that this one cannot be broken without. It stays because it names the cause better."""
     definition: bool = False
     """It only fixes what a field means, so no kernel corresponds to breaking it."""
-    yields: bool = False
-    """A preference that `plan` gives up wherever it would cost time, as it does a pruning rule."""
-    yields_to: Callable[[Container[str]], bool] | None = None
-    """Whether it yields, given the fields that the requirements name."""
+    yields: Callable[[Container[str]], bool] = lambda required: False
+    """Whether `plan` gives this preference up wherever it costs time, given the fields that requirements name."""
 
     def when(self, condition: ExprLike) -> Rule:
         """The same rule, binding only where `condition` holds."""
         needed = None if self.needed is None else select(condition, self.needed, 0)
         return replace(self, holds=implies(condition, self.holds), needed=needed)
+
+    def yielding(self, when: Callable[[Container[str]], bool] = lambda required: True) -> Rule:
+        return replace(self, yields=when)
 
     def implied(self, *by: str) -> Rule:
         return replace(self, implied_by=by)

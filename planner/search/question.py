@@ -126,12 +126,13 @@ class Question:
 
     @cached_property
     def preferences(self) -> list[Rule]:
+        return [rule for rule in self.model.rules if rule.kind == "preference"]
+
+    @cached_property
+    def yielding(self) -> list[Rule]:
+        """The preferences that count as pruning rules do."""
         required = variables(*(rule.holds for rule in self.requirements))
-        return [
-            replace(rule, yields=True) if rule.yields_to and rule.yields_to(required) else rule
-            for rule in self.model.rules
-            if rule.kind == "preference"
-        ]
+        return [rule for rule in self.preferences if rule.yields(required)]
 
     @property
     def subject(self) -> str:

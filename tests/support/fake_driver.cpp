@@ -27,7 +27,7 @@ static long *captured;
 
 extern "C" {
 int fake_sm = 90, fake_shared = 232448, fake_registers = 168, fake_allocations, fake_encodings;
-int fake_present, fake_version = 13000;
+int fake_present, fake_wide_clusters, fake_version = 13000;
 void (*fake_on_wait)(CUstream waiting, CUstream awaited);
 int (*fake_on_launch)(const char *name, const unsigned long long *config, void **parameters);
 
@@ -76,6 +76,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule, const char *name) {
 }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
   if (which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) function->shared_limit = value;
+  if (which == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) fake_wide_clusters = value;
   DONE;
 }
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction) {

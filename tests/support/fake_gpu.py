@@ -108,6 +108,7 @@ class FakeGpu:
             "registers": 168,
             "allocations": 0,
             "encodings": 0,
+            "wide_clusters": 0,
         }.items():
             self[name] = value
 

@@ -294,7 +294,7 @@ class _NvidiaAttention(AttentionTiling):
     def _chaining(self, issuers: Expr) -> Iterator[Rule]:
         qk, pv = self.qk, self.pv
         same_rows = self._same_rows(lambda item: item.d, lambda item: item.d)
-        yield replace(same_rows, yields=True)
+        yield same_rows.yielding()
         results, operands = qk.layouts(lambda item: item.d), pv.layouts(lambda item: item.a)
         held = {
             name: None if pv.offered[name].in_tensor_memory else layout for name, layout in operands.items()
@@ -310,7 +310,7 @@ class _NvidiaAttention(AttentionTiling):
             "issuers along the rows",
         )
         whole_rows = replace(whole_rows, holds=whole_rows.holds & (self.warp_kv == self.tile_kv))
-        yield replace(whole_rows, yields=True)  # with few queries, splitting the keys is far quicker
+        yield whole_rows.yielding()  # with few queries, splitting the keys is far quicker
         in_registers = self.p.is_in(("registers", "permuted"))
         yield replace(whole_rows, id="scores_cross_warps", kind="hardware").when(in_registers)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -342,15 +342,10 @@ class Operand(TilePart):
             sentence = f"{label} is repacked only to transpose it, or to align its rows to 32-byte sectors."
             misaligned = (self.pitch * self.size).factor % SECTOR_BYTES != 0  # at some size of a range
             useful = self.turns | misaligned
-            yield Rule(
-                f"useful_repack_{name}",
-                "preference",
-                sentence,
-                implies(self.repacks, useful),
-                definition=True,
-                # Only narrow reads make the copy pay. A required kind of load would be met in name alone.
-                yields_to=lambda named: f"vector_{name}" in named and f"load_{name}" not in named,
-            )
+            holds = implies(self.repacks, useful)
+            rule = Rule(f"useful_repack_{name}", "preference", sentence, holds, definition=True)
+            # Only narrow reads make the copy pay. A required kind of load would be met in name alone.
+            yield rule.yielding(lambda named: f"vector_{name}" in named and f"load_{name}" not in named)
 
     def _scale_rules(self, read: Read) -> Iterator[Rule]:
         scales, depth, block = self.copies[-1], self.f.tile_k, read.subscripts[-1].divisor
@@ -384,7 +379,7 @@ class Operand(TilePart):
             )
 
         ways = maximum(product.bank_ways(tile), 1 if self.f.by_fma else self.copies[0].bank_ways())
-        yield replace(no_bank_conflicts(self.name, self.label, ways, cause), yields=True)
+        yield no_bank_conflicts(self.name, self.label, ways, cause).yielding()
 
     def work(self) -> Work:
         """The fewer blocks share a tile, the more of their requests miss L2. So the larger tensor is multicast."""

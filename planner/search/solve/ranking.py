@@ -82,7 +82,7 @@ class _Ranking:
         first = () if question.objective is None else (maximum(*at_samples(question.objective)),)
         self.objectives = (*first, total(at_samples(total(model.cost.terms.values()))))
         # What is worth searching at one size of a range is worth searching for the range.
-        soft = (*model.pruning, *(rule for rule in question.preferences if rule.yields))
+        soft = (*model.pruning, *question.yielding)
         self._pruning = [any_of(*at_samples(rule.holds)) for rule in soft]
         self._left: list[Expr] = []
 

@@ -36,7 +36,7 @@ def scopes(question: Question, space: Space, pruning: Sequence[Expr]) -> Iterato
     The usual values give way first, and preferences only if no schedule keeps them.
     """
     sure = holding(question.requirements, question.rules, question.model.guarantees)
-    preferences = holding(rule for rule in question.preferences if not rule.yields)
+    preferences = holding(rule for rule in question.preferences if rule not in question.yielding)
     usual = usual_values(question, space)
     yield Scope([*sure, *preferences], usual)
 

@@ -142,6 +142,14 @@ def test_a_map_of_tf32_has_the_type_that_rounds(fake_gpu):
     assert fake_gpu.maps["a"].type == driver.cuda().CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 
 
+@pytest.mark.parametrize(("cluster", "allowed"), [(8, 0), (16, 1)])
+def test_the_driver_is_told_to_allow_a_cluster_of_over_eight_blocks(fake_gpu, cluster, allowed):
+    k = tp.KernelBuilder("ranks", grid=cluster, block=1, cluster=cluster)
+    k.write(k.output("out", "i32", cluster)[k.block_x], k.cluster_rank)
+    assert fake_gpu.watch(k.kernel())().tolist() == list(range(cluster))
+    assert fake_gpu["wide_clusters"] == allowed
+
+
 def test_a_driver_error_is_raised_by_name(fake_gpu):
     fake_gpu.status = ILLEGAL_ADDRESS
     with pytest.raises(driver.CudaError, match="cuLaunchKernelEx failed: CUDA_ERROR_ILLEGAL_ADDRESS"):
