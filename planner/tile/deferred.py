@@ -71,17 +71,18 @@ class DeferredStore(TilePart):
         self.held = Packed(self.k.registers("held", self.epilogue.out.dtype, int(self.results)))
         self.held.array.fill(0)
 
+    def start_steps(self) -> None:
+        """Finding a tile takes divisions, which would hold up every step. So it is done once, before them."""
+        with self.raster.tiles_of(maximum(self.raster.item - self.raster.resident, 0)) as tile:
+            self.earlier = self.window(tile)
+
     def store_earlier(self, acc: Accumulator, step: Expr, steps: Expr) -> None:
         """Call it in every step, once its products are issued."""
-        raster, turns = self.raster, int(self.epilogue.turns(self.results))
+        turns = int(self.epilogue.turns(self.results))
         apart = min(max(steps.lo // turns, 1), _MOST_STEPS_APART)
-        with (
-            self.k.when((raster.round > 0) & (step < turns * apart)),
-            raster.tiles_of(maximum(raster.item - raster.resident, 0)) as tile,
-        ):
-            self.epilogue.store(
-                acc, self.held, self.window(tile), lambda turn: step == turn * apart + apart // 2
-            )
+        # The last test spares the other steps a branch for each piece.
+        with self.k.when((self.raster.round > 0) & (step < turns * apart) & (step % apart == apart // 2)):
+            self.epilogue.store(acc, self.held, self.earlier, lambda turn: step == turn * apart + apart // 2)
 
     def keep(self, acc: Accumulator, finish: Finish | Piecewise, tile: OutputTile) -> None:
         """Only the block's last tile is stored at once."""

@@ -140,6 +140,8 @@ class ContractionProgram(TileProgram):
                 spare = self.roles.consumer_budget - total(part.amount for part in self.live_registers())
                 for product, acc in zip(self.products, sums, strict=True):
                     product.start_lag(acc, int(spare) // len(sums))
+                if defers:
+                    self.deferred.start_steps()
                 feed.start_steps()
                 with k.loop("step", tile.steps) as step:
                     factors = [scales.advance(step) for scales in self.scales]
