@@ -96,3 +96,12 @@ def test_each_tile_is_stored_either_a_round_late_or_at_once(most, early, broken)
         k.write(out[item // rows, item % rows, plane, 31 - k.thread], 1.0, is_last)
     report = tp.verify(k)
     assert report.obligation(broken).status == "refuted" if broken else report.ok
+
+
+def test_no_step_divides_to_find_the_deferred_tile():
+    op = tp.Matmul(m=6840, n=6016, k=3712, dtype="bf16", b_layout="nk")
+    source = tp.lower(tp.plan(op, "h100", where={"defer_store": 1, "tile_m": 128, "tile_n": 208})).source
+    before, _, steps = source.partition("// consumer")[2].partition("for (int step")
+    assert "tma_store_2d(" in steps
+    assert before.count("const int group_rows") == 2
+    assert "group_rows" not in steps
