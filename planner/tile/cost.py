@@ -30,7 +30,7 @@ class Constant:
 
 CONSTANTS = (
     Constant("launch_ns", 1500, "From one kernel's end to the next one's first data."),
-    Constant("cluster_ns", 200, "Launching and synchronising a cluster."),
+    Constant("cluster_ns", 200, "Launching and synchronising a cluster that only multicasts."),
     Constant("pass_ns", 600, "Starting a launch that repacks or reduces."),
     Constant("latency_ns", 520, "From asking for a tile to having it in shared memory."),
     Constant("miss_ns", 170, "More where the tile comes from device memory, no block having prefetched it."),
@@ -39,9 +39,11 @@ CONSTANTS = (
         20,
         "The share of a ring slot's turn that shows even so, since some loads are slow.",
     ),
+    Constant("slot_ns", 25, "Setting up one slot of a ring, and prefetching for it."),
     Constant("cold_start_ns", 300, "What prefetching the first steps saves a launch."),
     Constant("prefetch_waste_permille", 110, "What memory loses to prefetches that come too early."),
     Constant("fragment_ns", 25, "What a lone warp's step waits for its first fragments, without wgmma."),
+    Constant("chain_ns", 20, "From one mma.sync to the next that adds to the same results."),
     Constant("step_ns", 13, "The waits and signals of one step."),
     Constant("barrier_ns", 75, "More for a block barrier, where there is no producer."),
     Constant("plain_load_ns", 350, "Waiting for one batch of plain loads."),
@@ -62,6 +64,7 @@ CONSTANTS = (
     Constant("filled_row_ps", 2300, "More for a row that TMA fills with zeros, being outside the tensor."),
     Constant("misaligned_ps", 1450, "More for 128 bytes that do not start on a 32-byte sector."),
     Constant("copy_ps", 30, "One thread's cp.async or plain load."),
+    Constant("tile_ns", 130, "Waiting for a tile's last products, and starting the next tile's."),
     Constant("outflow_ps_per_kib", 6000, "An SM's time to send 1 KiB of results."),
     Constant("drain_ps_per_kib", 9000, "More for the last tile, whose stores nothing overlaps."),
     Constant("store_row_ps", 470, "One stored piece of a row."),
@@ -147,6 +150,8 @@ class Work:
     # For one step:
     math_clocks: Expr = _NONE
     """At the data sheet's rate."""
+    chained: Expr = _NONE
+    """Instructions that each wait for the sums of the one before."""
     shared_bytes: Expr = _NONE
     l2_bytes: Expr = _NONE
     """What this block asks for: under multicast, less than it receives."""
@@ -236,8 +241,12 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
     )
     finishing = w.activation_clocks * 1000 // mhz
     epilogue = stores // 1000 + finishing
-    start = select(w.runs_ahead, 0, c["latency_ns"] + w.skews * c["restart_ns"])
-    start += w.skews * c["skew_ns"] + w.reloads * c["reload_ns"]
+    restart = select(w.runs_ahead, 0, c["latency_ns"])  # the first tile's is part of the launch
+    start = (
+        select(w.runs_ahead, 0, w.skews * c["restart_ns"])
+        + w.skews * c["skew_ns"]
+        + w.reloads * c["reload_ns"]
+    )
 
     # An SM's blocks share its units, but hide each other's waits.
     parts = maximum(w.step_parts, 1)
@@ -246,6 +255,7 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
     epilogue = select(w.hides_epilogue, 0, select(w.defers_stores, finishing, epilogue))
     if last is not _NONE:
         epilogue += maximum(last * c["hidden_epilogue_permille"] // 1000, last - w.steps * busy)
+    epilogue += select(w.hides_epilogue, 0, c["tile_ns"])
     throughput = maximum(
         w.tiles_per_sm * (w.steps * busy // parts + epilogue), w.least_steps * busy // target.sm_count
     )
@@ -255,7 +265,8 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
         stalls = maximum(rounds * w.steps // parts - w.stages * select(w.runs_ahead, 1, rounds), 0)
         stepping = rounds * (w.steps * step // parts) + stalls * stall
         # A step that stalls takes a slot's whole turn, which has a floor before the step's own time is known.
-        return maximum(throughput, maximum(stepping, stalls * turn) + rounds * (epilogue + start))
+        between = rounds * (epilogue + start) + maximum(rounds - 1, 0) * restart
+        return maximum(throughput, maximum(stepping, stalls * turn) + between)
 
     # Each case names its own rounds, so that no floor takes the fewest rounds and no sharing too.
     shared = in_rounds(w.rounds) * (1000 + c["sharing_permille"]) // 1000
@@ -280,8 +291,9 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
     merge += select(w.exchanged_bytes > 0, w.rounds * exchange, 0)
     return {
         "launch": c["launch_ns"]
-        + select(w.cluster > 1, c["cluster_ns"], 0)
+        + select((w.cluster > 1) & (w.exchanged_bytes == 0), c["cluster_ns"], 0)
         + _wide(w) * c["wide_cluster_ns"]
+        + select(w.barriers > 0, 0, w.stages * c["slot_ns"])
         + select(w.starts_cold, c["cold_start_ns"], 0)
         + w.passes * c["pass_ns"],
         "fill and drain": load + w.stored_bytes * c["drain_ps_per_kib"] // 1024_000,
@@ -330,6 +342,7 @@ def _step(w: Work, target: Target, c: Mapping[str, Expr], load: Expr) -> tuple[E
     stall = maximum(turn - busy - delays, select(w.barriers > 0, 0, turn * c["jitter_permille"] // 1000))
     alone = maximum(
         busy + delays + w.load_batches * c["plain_load_ns"],
+        w.chained * c["chain_ns"],
         select(w.reads_ahead, c["latency_ns"] * 3 // 4, 0),
     )
     return busy, alone, stall, turn

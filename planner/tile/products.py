@@ -186,6 +186,7 @@ class TensorCoreProduct(TileProduct):
         return Work(
             is_wgmma=self.is_wgmma,
             math_clocks=self.math_clocks if self.a_in_registers is FALSE else self.math_clocks * slowed // 4,
+            chained=select(self.is_wgmma, 0, ceil_div(b.depth, self.instruction.shape[2])),
             shared_bytes=total(count * each for count, each in zip(reads, turns, strict=True)),
             rescaled=a.extent * b.extent * sums * int(self.promotes),
         )

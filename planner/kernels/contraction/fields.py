@@ -21,6 +21,7 @@ from tileproof.targets.dtypes import bits, itemsize
 _MAX_TILE = 8192
 # For each SM. With more, loads decide the time, and blocks that take different slices of K share none.
 _FEW_RESULTS = 2048
+_NARROW = 96
 _POWERS = (16, 32, 64, 128, 256)
 _BOX_SIDES = (256, 128, 64, 32, 16, 8, 4, 2, 1)
 _BOX_SIZES = tuple(2**bit for bit in range(_MAX_TILE.bit_length()))
@@ -44,7 +45,10 @@ class ContractionFields:
             shapes_kernel=False,
         )
         meaning = "Tiles are visited in groups of this many tile rows, so that they reuse L2."
-        self.group_m = t.fields.number("group_m", 1, 1024, (16, 4) if c.groups else (16, 8), meaning, False)
+        # Merged requests were measured on Hopper only.
+        self._merges = t.target.has("tma") and not self.by_fma
+        tried = (16, 4) if c.groups else (16, 8, *[4] * self._merges)
+        self.group_m = t.fields.number("group_m", 1, 1024, tried, meaning, False)
         loops = {f"load_{x.name}": x.layout for x in sources} | dict.fromkeys(
             ("compute", "store"), ("m", "n")
         )
@@ -274,8 +278,10 @@ class ContractionFields:
         alone = implies(self.cluster_k > 1, (self.cluster_m == 1) & (self.cluster_n == 1))
         yield pruning("cluster_k_alone", "A cluster that adds slices of K does not multicast.", alone)
         if self.c.groups is None:
-            sentence = "`group_m` makes the tiles that run at the same time form roughly a square."
-            yield pruning("square_group", sentence, self.group_m == select(self.tile_m > 128, 8, 16))
+            sentence = "`group_m` makes the tiles that share their loads form roughly a square."
+            # A wave's tiles share L2. Narrow ones gain more where a GPC's 16 or so blocks merge their requests.
+            rows = select((self.tile_n < _NARROW) & self._merges, 4, select(self.tile_m > 128, 8, 16))
+            yield pruning("square_group", sentence, self.group_m == rows)
         *outer, inner = (extent.hi for extent in self.depth.extents)
         steps = ceil_div(ceil_div(inner, self.tile_k) * math.prod(outer), self.split_k)
         sentence = "There are no more stages than steps, unless a ring loads ahead into the next tile."

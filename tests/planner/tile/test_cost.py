@@ -15,10 +15,24 @@ def time(setting):
     return make_plan(setting.op, tp.get_target(setting.target), "cuda", setting.schedule).predicted_us
 
 
-@pytest.mark.parametrize("setting", [MMA, RING], ids=["multistage", "ring"])
-def test_stages_help_only_while_there_are_steps_to_fill_them(setting):
+@pytest.mark.parametrize(("setting", "sets_up"), [(MMA, False), (RING, True)], ids=["multistage", "ring"])
+def test_stages_help_only_while_there_are_steps_to_fill_them(setting, sets_up):
     times = [time(setting.of(k=96).but(stages=stages)) for stages in (1, 2, 3, 4, 8)]
-    assert times[0] > times[1] > times[2] == times[3] == times[4]
+    assert times[0] > times[1] > times[2]
+    assert times[2] < times[3] < times[4] if sets_up else times[2] == times[3] == times[4]
+
+
+def test_a_lone_warp_waits_for_the_sums_of_its_last_instruction():
+    op = tp.Matmul(m=16, n=8, k=65536, dtype="bf16", b_layout="nk")
+    where = {"family": "mma", "split_k": 1, "tile_k": 256, "tile_m": 16}
+    chain_us = op.k / 16 * tp.get_target("h100").calibration.constants["chain_ns"] / 1000
+    assert tp.plan(op, "h100", where=where).predicted_us > chain_us
+
+
+@pytest.mark.parametrize(("target", "tile_n", "rows"), [("h100", 64, 4), ("h100", 128, 16), ("a100", 64, 16)])
+def test_narrow_tiles_come_in_low_groups_where_requests_merge(target, tile_n, rows):
+    op = tp.Matmul(m=1520, n=576, k=4096, dtype="bf16")
+    assert tp.plan(op, target, where={"tile_m": 128, "tile_n": tile_n}).schedule.group_m == rows
 
 
 def test_spills_and_bank_conflicts_cost_time():
