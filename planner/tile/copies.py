@@ -103,6 +103,7 @@ class Copy(TilePart):
             shared_bytes=nbytes,
             l2_bytes=select(self.when, minimum(tile.extent, size) * line_bytes // self.sharers, 0),
             rows=nbytes // piece,
+            short_rows=select(tile.row_bytes < BANK_LINE_BYTES, nbytes // piece, 0),
             filled_rows=select(by_tma, outside * line_bytes // piece, 0),
             misaligned_lines=select(misaligned, nbytes // self.sharers // BANK_LINE_BYTES, 0),
             copies=select(by_tma, 0, copies),

@@ -57,6 +57,7 @@ CONSTANTS = (
     Constant("shared_ps_per_kib", 200, "What its moving 1 KiB of shared memory adds."),
     Constant("dram_permille", 1120, "Device memory's time, over its time at the data sheet's rate."),
     Constant("row_ps", 200, "Receiving one row of a panel, of up to 128 bytes."),
+    Constant("short_row_ps", 150, "More where the tile's whole row is shorter than that."),
     Constant("request_ps_per_kib", 3800, "More for 1 KiB that the block itself asks L2 for."),
     Constant(
         "merged_permille", 600, "What is left of that outside a cluster, as neighbours' requests merge."
@@ -156,6 +157,7 @@ class Work:
     l2_bytes: Expr = _NONE
     """What this block asks for: under multicast, less than it receives."""
     rows: Expr = _NONE
+    short_rows: Expr = _NONE
     filled_rows: Expr = _NONE
     """The mean over all tiles."""
     misaligned_lines: Expr = _NONE
@@ -227,6 +229,7 @@ def predict(w: Work, target: Target, constants: Mapping[str, ExprLike] | None = 
     request = c["request_ps_per_kib"] * select(w.cluster > 1, 1000, merged) // 1000
     load = (
         w.rows * c["row_ps"]
+        + w.short_rows * c["short_row_ps"]
         + w.l2_bytes // 1024 * request
         + w.filled_rows * c["filled_row_ps"]
         + w.misaligned_lines * c["misaligned_ps"]

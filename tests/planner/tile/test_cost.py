@@ -49,3 +49,10 @@ def test_the_problems_of_a_calibration_reach_every_constant(name, unused):
     programs = (tile_program(op, target) for op in random_problems(20, 2, target))
     reached = variables(*(total(predict(program.work(), target, constants).values()) for program in programs))
     assert constants.keys() - reached.keys() == unused
+
+
+def test_rows_shorter_than_a_line_are_counted():
+    op, target = tp.Matmul(m=512, n=512, k=512, dtype="bf16", b_layout="nk"), tp.get_target("h100")
+    for tile_k, rows in ((32, 128 + 64), (64, 0)):
+        plan = tp.plan(op, target, where={"tile_m": 128, "tile_n": 64, "tile_k": tile_k})
+        assert int(tile_program(op, target, plan.schedule).work().short_rows) == rows
