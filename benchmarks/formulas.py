@@ -37,7 +37,7 @@ VARIANTS = {
 
 
 def operations():
-    """(group, operation). The last two shapes of each group played no part in writing the kernels or their cost."""
+    """(group, operation)."""
     for m, n, k in _FP8:
         given = {"sizes": {"m": m, "n": n, "k": k}, "dtype": "e4m3", "dtypes": {"sa": "f32", "sb": "f32"}}
         yield "row scales", tp.Compute("out[m,n] = sum(a[m,k] * b[n,k]) * sa[m] * sb[n]", **given)
