@@ -1,7 +1,7 @@
 """Small kernels and models that plan and simulate in no time."""
 
 import tileproof as tp
-from tileproof.ir import ceil_div, size
+from tileproof.ir import MatrixDescriptor, ceil_div, size
 
 
 def _scale_and_shift(width, n):
@@ -26,6 +26,18 @@ def first_column():
     x, out = k.input("x", "f32", (4, 1), (size("pitch", 0, 100), 1)), k.output("out", "f32", 4)
     k.write(out[k.thread_x], k.read(x[k.thread_x, 0]))
     return k.kernel()
+
+
+def with_ones(threads, words):
+    """The start of a kernel: its builder, an accumulator of zeros, and a wgmma operand of ones."""
+    k = tp.KernelBuilder("ones", grid=1, block=threads)
+    tile, acc = k.shared("tile", "f16", 1024, align=1024), k.registers("acc", "f32", words)
+    with k.loop("at", 1024, start=k.thread, step=threads) as at:
+        k.write(tile[at], 1.0)
+    k.proxy_fence()
+    k.barrier()
+    acc.fill(0)
+    return k, acc, MatrixDescriptor(tile[0], 128, 256, 0, True)
 
 
 def scale_and_shift_model(n=1000):

@@ -20,6 +20,7 @@ from tileproof.planner.ir.printer import ptx_math, ptx_memory, ptx_sync
 from tileproof.planner.ir.printer.lines import indent, without_unused
 from tileproof.planner.ir.printer.names import comment
 from tileproof.planner.ir.printer.operands import Operands, word_type
+from tileproof.planner.ir.printer.pins import Crossed, MissingPins
 from tileproof.planner.ir.printer.values import assignment, formula
 from tileproof.planner.ir.program import WARP, Program, all_statements
 
@@ -32,7 +33,7 @@ def _space(address: Address) -> str:
     return "shared" if isinstance(address.buffer, SharedBuffer) else "global"
 
 
-def _awaited_twice(body: Sequence[s.AnyStatement]) -> bool:
+def _awaited_twice(body: Sequence[s.AnyStatement], missing: MissingPins) -> bool:
     """Whether an array can get two results of wgmma with no loop between.
 
     With no branch between the two, ptxas 13.0 can reuse what was computed from the first for the second.
@@ -47,7 +48,7 @@ def _awaited_twice(body: Sequence[s.AnyStatement]) -> bool:
             if isinstance(item, s.Wgmma):
                 inner = {item.d.registers: "m"}
             elif isinstance(item, s.WgmmaWait):
-                inner = dict.fromkeys(item.registers, "w")
+                inner = dict.fromkeys((*item.registers, *missing.at(item)), "w")
             for array, more in inner.items():
                 whole = seen.get(array, "") + more * (2 * item.unroll if isinstance(item, s.For) else 1)
                 seen[array] = "".join(letter for letter, _ in groupby(whole))[:5]
@@ -65,7 +66,8 @@ class Body:
         self.cursors: dict[str, str] = {}
         """The declaration of each ring cursor that the text uses."""
         self._filling: dict[Ring, Expr] = {}
-        self._parts_results = _awaited_twice(program.body)
+        self._missing_pins = MissingPins(program.body)
+        self._parts_results = _awaited_twice(program.body, self._missing_pins)
 
     def lines(self, body: Sequence[s.AnyStatement]) -> list[str]:
         lines: list[str] = []
@@ -252,10 +254,10 @@ class Body:
         place = self.text.address(load.target), self.names("map", load.source.name), barrier
         return call(function, *place, *map(self.text, numbers))
 
-    def _pins(self, arrays: Sequence[Registers]) -> list[str]:
+    def _pins(self, statement: Crossed) -> list[str]:
         return [
             f"{ptx_math.pin(self.helpers, word_type(item.dtype))}({self.text.array(item)});"
-            for item in arrays
+            for item in (*statement.registers, *self._missing_pins.at(statement))
         ]
 
     def _synchronise(self, statement: s.Synchronisation) -> list[str]:
@@ -265,11 +267,11 @@ class Body:
                 return [ptx_sync.counted(helpers, "cp_async_wait", pending)]
             case s.TmaStoreWait(pending):
                 return [ptx_sync.counted(helpers, "tma_store_wait", pending)]
-            case s.WgmmaFence(arrays):
+            case s.WgmmaFence():
                 branch = [f"{ptx_math.part_results(helpers)}();"] if self._parts_results else []
-                return [*branch, *self._pins(arrays), ptx_sync.plain(helpers, "wgmma_fence")]
-            case s.WgmmaWait(pending, arrays):
-                return [ptx_sync.counted(helpers, "wgmma_wait", pending), *self._pins(arrays)]
+                return [*branch, *self._pins(statement), ptx_sync.plain(helpers, "wgmma_fence")]
+            case s.WgmmaWait(pending):
+                return [ptx_sync.counted(helpers, "wgmma_wait", pending), *self._pins(statement)]
             case s.Barrier(number, threads, wait):
                 if number is lift(0) and threads is None and wait:
                     return ["__syncthreads();"]
