@@ -309,6 +309,11 @@ class Wgmma(Statement):
     b: MatrixDescriptor
     accumulate: Expr
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Only wgmmas of one shape may share an accumulator with no fence between them."""
+        return self.instruction.n, self.instruction.k
+
     @cached_property
     def effects(self) -> Effects:
         shape, memory, held = self.instruction, [], []

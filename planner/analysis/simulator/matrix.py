@@ -234,6 +234,13 @@ def wgmma(statement: s.Wgmma, launch: SimulatedLaunch) -> Step:
                 f"a wgmma uses the registers {name} with no wgmma fence since they were declared or written"
             )
             raise strand.fault("missing_fence", text, None, name)
+        if operand is d:
+            for (others, shape), fences in bank.shaped.items():
+                overlap = others.start < words.stop and words.start < others.stop
+                if overlap and shape != statement.shape and fences == strand.fences:
+                    text = f"wgmmas of two shapes accumulate into {name} with no wgmma fence between them"
+                    raise strand.fault("missing_fence", text, None, name)
+            bank.shaped[words, statement.shape] = strand.fences
         in_use = bank.accumulating if operand is d else bank.operand
         in_use.append(words)
         strand.wgmmas.open.append(lambda: in_use.remove(words))

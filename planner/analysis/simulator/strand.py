@@ -56,13 +56,15 @@ class Lanes:
 class Bank:
     """A register array: one row for each 32-bit word, one column for each thread."""
 
-    __slots__ = ("accumulating", "fence_at_write", "operand", "unfinished", "words")
+    __slots__ = ("accumulating", "fence_at_write", "operand", "shaped", "unfinished", "words")
 
     def __init__(self, registers: Registers, strand: Strand) -> None:
         self.words = np.empty((registers.words, strand.size), np.uint32)
         self.words.fill(0xFFFFFFFF)
         self.fence_at_write = [strand.fences] * registers.words
         """How many wgmma fences had passed when each word was last written."""
+        self.shaped: dict[tuple[range, tuple[int, int]], int] = {}
+        """The same for when a wgmma of each shape last accumulated into some words."""
         self.accumulating: list[range] = []
         self.operand: list[range] = []
         """With `accumulating`, the words that wgmmas in flight are using."""

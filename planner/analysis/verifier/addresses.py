@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from tileproof.constraints.evaluate import evaluate
-from tileproof.constraints.expr import Expr, all_of, any_of, lift, maximum, total, variables
+from tileproof.constraints.expr import FALSE, Expr, all_of, any_of, lift, maximum, total, variables
 from tileproof.planner.analysis.verifier.accesses import CHUNK, Access, in_bytes, swizzled
 from tileproof.planner.analysis.verifier.context import Context
 from tileproof.planner.analysis.verifier.report import Finding
@@ -175,8 +175,9 @@ def _check_width(context: Context, access: Access) -> None:
 def _check_alignment(context: Context, access: Access) -> None:
     buffer, unit = access.buffer, access.alignment
     if isinstance(buffer, Tensor) and buffer.align % unit:
-        message = f"{buffer.name} is aligned to {buffer.align} bytes, but an access needs {unit}"
-        context.refute("alignment", message, buffer=buffer.name)
+        if (found := _violation(context, access, FALSE)) is not None:
+            message = f"{buffer.name} is aligned to {buffer.align} bytes, but an access needs {unit}"
+            context.refute("alignment", message, found, buffer=buffer.name)
         return
     position = in_bytes(access.address.coords[-1], buffer.dtype) if access.tensor_map else access.position
     goal = _multiple(position, unit)

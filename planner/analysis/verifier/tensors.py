@@ -264,8 +264,8 @@ class _History:
             return
         others = [*self.writes, *((context, write) for write in earlier)]
         values = self._unwritten(context, [*facts, *(first_trips if later else ())], others)
-        ordered = _orders_threads(context)
-        if values is None or (later and ordered and any(w.site.role != read.site.role for w in later)):
+        handed = (self._may_hand_over(context, write, facts) for write in later)
+        if values is None or (_orders_threads(context) and any(handed)):
             raise Undecided("they may rely on a write by another thread or on an earlier trip")
         values = {
             **{name: var.lo for name, var in variables(*context.launch.order(read.site)).items()},
@@ -276,6 +276,13 @@ class _History:
         witness = context.launch.witness(values, actor, buffer=self.tensor.name, element=element)
         message = f"{self.tensor.name}{list(element)} is read before it is written"
         context.ledger.refute(Finding("initialisation", message, witness))
+
+    def _may_hand_over(self, context: Context, write: Access, reading: Sequence[Expr]) -> bool:
+        """Whether a thread other than the reader can write the element, which a barrier may then put first."""
+        second = _second_run(context)
+        theirs = map(second, (*_runs(context, write), _touches(write, self.element)))
+        distinct = any_of(*(var != second(var) for var in (*context.launch.blocks, *context.launch.threads)))
+        return context.prover.example([*reading, *theirs, distinct, *self.exists]) is not None
 
     def _check_source_is_kept(self, context: Context, copy: Access, write: Access) -> None:
         """A cp.async reads until it is waited for, so even its own thread's write can race with it."""

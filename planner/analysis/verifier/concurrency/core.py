@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from tileproof.planner.analysis.verifier.concurrency.agents import Op
@@ -12,6 +13,7 @@ from tileproof.planner.analysis.verifier.concurrency.paths import Paths
 from tileproof.planner.analysis.verifier.concurrency.script import Script
 from tileproof.planner.analysis.verifier.concurrency.state import ALL, SELF, WARP_MATES, Groups, State
 from tileproof.planner.analysis.verifier.work import spend
+from tileproof.planner.ir.statements import Wgmma
 
 COPIES, STORES, WGMMAS, ACCUMULATORS, OPERANDS = range(5)
 """An agent's queues of groups. The last two hold masks of registers, in step with the wgmmas' reads."""
@@ -190,18 +192,29 @@ class Core:
             mask |= group
         return mask
 
+    def _masks(self, state: State, agent: int, op: Op) -> list[int]:
+        values = iter(self.values(state, agent, op))
+        return [
+            each.mask(tuple(islice(values, len(each.parameters))), self.agents[agent]) for each in op.data
+        ]
+
     def touch(self, state: State, agent: int, op: Op) -> None:
-        if busy := op.data & (
+        (mask,) = self._masks(state, agent, op)
+        if busy := mask & (
             self._in_flight(state, agent, ACCUMULATORS) | self._in_flight(state, agent, OPERANDS)
         ):
             self.fault("busy_register", state, agent, op, busy)
-        state.unfenced[agent] |= op.data
+        state.unfenced[agent] |= mask
 
     def wgmma_fence(self, state: State, agent: int, op: Op) -> None:
         state.unfenced[agent] = 0
 
     def wgmma(self, state: State, agent: int, op: Op) -> None:
-        result, operand = op.data
+        (result, operand), words, wgmma = self._masks(state, agent, op), self.script.words, op.site.statement
+        assert isinstance(wgmma, Wgmma)
+        if reshaped := result & words.of_other_shapes(state.unfenced[agent], wgmma):
+            self.fault("reshaped_register", state, agent, op, reshaped)
+        state.unfenced[agent] |= words.by_shape(result, wgmma)
         if unfenced := (result | operand) & state.unfenced[agent]:
             self.fault("unfenced_register", state, agent, op, unfenced)
         busy = operand & self._in_flight(state, agent, ACCUMULATORS) | result & self._in_flight(

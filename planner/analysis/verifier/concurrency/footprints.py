@@ -117,6 +117,18 @@ def for_any_data(access: Access, local: frozenset[str]) -> Expr:
     return replace(access, address=Address(address.buffer, tuple(coords))).position
 
 
+def parameterised(exprs: Sequence[Expr], local: frozenset[str]) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
+    """The parts that all threads share, and the expressions with `parameter.0` and so on in their places."""
+    parameters = tuple(
+        dict.fromkeys(part for expr in exprs for part in parts_over(expr, names(expr) - local))
+    )
+    stand_ins: dict[Expr, Expr] = {}
+    for number, part in enumerate(parameters):
+        var = integer(f"parameter.{number}", part.lo, part.hi)
+        stand_ins[part] = var == 1 if part.sort == "bool" else var
+    return parameters, tuple(map(Rewriter(stand_ins.get), exprs))
+
+
 class Pattern:
     """An access over all threads and over the trips of some loops, as a function of a few `parameters`."""
 
@@ -137,13 +149,7 @@ class Pattern:
         """False if a guard or an index was left open, so that some of the bytes may not be touched."""
         local = THREAD_NAMES | {loop.var.name for loop in folded} | data.keys()
         exprs = (_with_short_remainders(position, local), guard, *room)
-        shared_by_all = [part for expr in exprs for part in parts_over(expr, names(expr) - local)]
-        self.parameters = tuple(dict.fromkeys(shared_by_all))
-        stand_ins: dict[Expr, Expr] = {}
-        for number, part in enumerate(self.parameters):
-            var = integer(f"parameter.{number}", part.lo, part.hi)
-            stand_ins[part] = var == 1 if part.sort == "bool" else var
-        self._exprs = tuple(map(Rewriter(stand_ins.get), exprs))
+        self.parameters, self._exprs = parameterised(exprs, local)
         used = frozenset().union(*map(names, exprs))
         # An asynchronous write clashes even with itself on another trip.
         listed = [loop for loop in folded if loop.var.name in used or access.kind == "copy"]

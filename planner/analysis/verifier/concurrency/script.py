@@ -12,8 +12,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal, assert_never
 
-import numpy as np
-
 from tileproof.constraints.errors import Undecided
 from tileproof.constraints.expr import TRUE, Expr, all_of, integer, lift, maximum, minimum, total
 from tileproof.planner.analysis.verifier.accesses import Access
@@ -28,6 +26,7 @@ from tileproof.planner.analysis.verifier.concurrency.footprints import (
     has_own_data,
     most_cases,
 )
+from tileproof.planner.analysis.verifier.concurrency.registers import Touch, Use, Words
 from tileproof.planner.analysis.verifier.context import Context
 from tileproof.planner.analysis.verifier.lookups import has_lookups, is_exact, with_contents
 from tileproof.planner.analysis.verifier.sites import THREAD_NAMES, Loop, Site, every_site
@@ -35,15 +34,12 @@ from tileproof.planner.analysis.verifier.terms import (
     Rewriter,
     conjuncts,
     fix,
-    grid,
     linear,
     names,
-    tabulate,
 )
 from tileproof.planner.analysis.verifier.work import spend
 from tileproof.planner.ir import statements as s
 from tileproof.planner.ir.effects import RegisterUse, Sync
-from tileproof.planner.ir.memory import Registers
 
 MOST_TRIPS = 1 << 40
 _MOST_UNROLLED = 32
@@ -106,12 +102,8 @@ class Script:
             site: {self.slots.index(take.slot.name) for take in every_site(site.body) if take.cursor}
             for site in self.launch.sites
         }
-        self._words: dict[Registers, int] = {}  # where each array that wgmma uses starts, in a mask of words
-        for site in self.launch.sites:
-            for use in site.effects.registers if site.effects.product == "wgmma" else ():
-                self._words.setdefault(use.registers, sum(array.words for array in self._words))
+        self.words = Words(self.launch)
         self._patterns: dict[object, Pattern] = {}
-        self._masks: dict[object, int] = {}
         self._kinds = {site: self._kinds_of(site) for site in self.launch.sites}
         self._within = {
             site: set().union(*(self._kinds[x] for x in every_site([site]))) for site in self._kinds
@@ -128,7 +120,7 @@ class Script:
         kinds: set[object] = {(a.kind, a.writes) for a in self.context.accesses_at[site] if a.shared}
         if effects.syncs or effects.closing or any(use.kind == "tma" for use in effects.memory):
             kinds.add("sync")
-        if effects.product != "wgmma" and any(use.registers in self._words for use in effects.registers):
+        if effects.product != "wgmma" and any(use.registers in self.words.first for use in effects.registers):
             kinds.add("touch")
         return kinds
 
@@ -165,7 +157,9 @@ class Script:
             test = place.rewrite(statement.condition)
             if test.is_const:
                 return self._ops(site.body, place) if test is TRUE else []
-            local = THREAD_NAMES | {loop.var.name for loop in place.folded}
+            # Registers in flight are kept for each agent, so an exact run parts the threads that issue a wgmma.
+            parts = self._precision == "exact" and ("wgmma", False) in self._within[site]
+            local = {*(() if parts else THREAD_NAMES), *(loop.var.name for loop in place.folded)}
             skipped = self.coarse and self._within[site] == {"touch"}
             if "sync" in self._within[site] or (names(test).isdisjoint(local) and not skipped):
                 return [Op("branch", site, place.scope, (test,), body=self._ops(site.body, place))]
@@ -218,11 +212,10 @@ class Script:
             [self._pattern(a, place) for a in self.context.accesses_at[site] if a.shared],
         )
         if "touch" in self._kinds[site]:
-            yield Op("touch", site, place.scope, data=self._register_mask(site, effects.registers, place))
+            yield self._touch_op("touch", site, place, effects.registers)
         if effects.product == "wgmma":
             *held, _, result = effects.registers
-            masks = self._register_mask(site, [result], place), self._register_mask(site, held, place)
-            yield Op("wgmma", site, place.scope, data=masks)
+            yield self._touch_op("wgmma", site, place, [result], held)
         if all(sync.kind not in ("signal", "send") for sync in effects.syncs):
             for pattern in patterns:
                 yield Op("access", site, place.scope, tuple(map(place.rewrite, pattern.parameters)), pattern)
@@ -300,36 +293,25 @@ class Script:
             raise Undecided("each thread's own data decides what it touches")
         return with_contents(expr, self._fixed)
 
-    def _register_mask(self, site: Site, used: Sequence[RegisterUse], place: _Place) -> int:
-        """The words that wgmma also uses, over all the trips of the folded loops."""
-        mask = 0
-        for use in (use for use in used if use.registers in self._words):
+    def _touch_op(self, kind: str, site: Site, place: _Place, *used: Sequence[RegisterUse]) -> Op:
+        touches = [self._touch(each, place) for each in used]
+        return Op(
+            kind, site, place.scope, tuple(term for each in touches for term in each.parameters), touches
+        )
+
+    def _touch(self, used: Sequence[RegisterUse], place: _Place) -> Touch:
+        """A proof needs only the guards on the index, and a refutation all. A select reads even what it discards."""
+        local, uses = THREAD_NAMES | {loop.var.name for loop in place.folded}, []
+        for use in (use for use in used if use.registers in self.words.first):
             start = place.rewrite(use.start)
-            guards = [g for g in map(place.rewrite, conjuncts(*place.guards)) if names(g) <= names(start)]
-            key = (use.registers, start, use.width, use.count, *place.folded, *guards)
-            if key not in self._masks:
-                axes = {
-                    loop.var.name: loop.values or () for loop in place.folded if loop.var.name in names(start)
-                }
-                if names(start) != axes.keys():
-                    raise Undecided(f"{use.registers.name} has an index that is not constant")
-                starts, runs = tabulate([start, all_of(*guards)], grid(axes))
-                found = 0
-                for first in np.unique(starts[runs & (starts >= 0)]).tolist():
-                    low, high = first * use.width // 32, -(-(first + use.count) * use.width // 32)
-                    found |= (1 << high) - (1 << low)
-                self._masks[key] = (found & (1 << use.registers.words) - 1) << self._words[use.registers]
-            mask |= self._masks[key]
-        return mask
+            if self._precision == "exact":
+                given = (self._on_given_data(guard, local) for guard in conjuncts(*place.guards))
+                guards = [place.rewrite(clamped(guard, local)) for guard in given]
+            else:
+                guards = [g for g in map(place.rewrite, conjuncts(*place.guards)) if names(g) <= names(start)]
+            uses.append(Use(use.registers, start, use.width, use.count, all_of(*guards)))
+        return self.words.touch(uses, place.folded)
 
     def forget_footprints(self) -> None:
         for pattern in self._patterns.values():
             pattern.pieces.clear()
-
-    def register_at(self, mask: int) -> tuple[Registers, int]:
-        """The array and word of the lowest bit of a mask."""
-        bit = (mask & -mask).bit_length() - 1
-        array = max(
-            (item for item, first in self._words.items() if first <= bit), key=self._words.__getitem__
-        )
-        return array, bit - self._words[array]

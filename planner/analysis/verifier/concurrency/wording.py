@@ -24,6 +24,7 @@ OBLIGATIONS = {
         ("race", "proxy", "overlap", "busy_register", "unfenced_register", "unfinished", "early_exit"),
         "races",
     ),
+    "reshaped_register": "races",
     **dict.fromkeys(
         ("crowd", "overtaking", "operand", "surplus", "bytes", "bytes_before_arrival"), "barriers"
     ),
@@ -169,16 +170,22 @@ class Wording:
         return self._finding(message, "end the kernel with a cluster barrier")
 
     def _busy_register(self, mask: int) -> Finding:
-        array, word = self.script.register_at(mask)
+        array, word = self.script.words.register_at(mask)
         actor = self._culprit(f"uses register {word} of {array.name}")
         message = f"{array.name} is used while a wgmma that has it is in flight"
         return self._finding(message, f"{_WAITS['wgmma', False]} first", actor, buffer=array.name)
 
     def _unfenced_register(self, mask: int) -> Finding:
-        array, word = self.script.register_at(mask)
+        array, word = self.script.words.register_at(mask)
         actor = self._culprit(f"issues a wgmma on register {word} of {array.name}")
         message = f"a wgmma takes {array.name} with no wgmma fence since its last ordinary use"
         return self._finding(message, "put a wgmma fence before it", actor, buffer=array.name)
+
+    def _reshaped_register(self, mask: int) -> Finding:
+        array, word = self.script.words.register_at(mask)
+        actor = self._culprit(f"issues a wgmma on register {word} of {array.name}")
+        message = f"wgmmas of two shapes accumulate into {array.name} with no wgmma fence between them"
+        return self._finding(message, "put a wgmma fence between them", actor, buffer=array.name)
 
     def _crowd(self, key: Any, expected: int, agreed: int) -> Finding:
         name = _meeting(key)

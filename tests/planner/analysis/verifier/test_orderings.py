@@ -164,3 +164,28 @@ def test_a_parity_may_count_from_where_the_loop_starts(halves, status):
         k.barrier()
         k.read(tile[half, 31 - k.thread])
     assert tp.verify(k).status == status
+
+
+@pytest.mark.parametrize(("writer", "status"), [(1, "unknown"), (0, "refuted")])
+def test_a_later_statement_of_another_warp_may_write_first(writer, status):
+    k = tp.KernelBuilder("handed", grid=1, block=64)
+    out, passed = k.output("out", "f32", 32), k.output("passed", "f32", 32)
+    with k.when(k.warp == 0):
+        k.barrier(1, 64)
+        k.write(out[k.lane], k.read(passed[k.lane]))
+    with k.when(k.warp == writer):
+        k.write(passed[k.lane], 3.0)
+    with k.when(k.warp == 1):
+        k.barrier(1, 64, wait=False)
+    assert tp.verify(k).status == status
+
+
+@pytest.mark.parametrize(("remainder", "status"), [(3, "proved"), (1, "refuted")])
+def test_a_tensor_need_be_aligned_only_for_accesses_that_are_made(remainder, status):
+    k, n = tp.KernelBuilder("dead", grid=1, block=1), size("n", 1, 50)
+    x, held = k.input("x", "f32", n + 3, align=4), k.registers("held", "f32", 4)
+    held.fill(0)
+    with k.when(n * n % 4 == remainder):
+        k.load(held.part(), x[0])
+    k.write(k.output("out", "f32", 1)[0], held[0])
+    assert tp.verify(k).status == status
