@@ -149,6 +149,8 @@ class Effects:
     """Arrays whose accesses the compiler may not move across it."""
     product: Literal["mma", "wgmma"] | None = None
     """It adds a product to the registers that it writes. A wgmma's stay in use until it is waited for."""
+    shape: tuple[int, ...] = ()
+    """A wgmma's. Only those of one shape may share an accumulator with no fence between them."""
     prefetches: bool = False
     """It brings global memory into L2, where every write also goes. So no value depends on when it runs."""
     feature: Feature | None = None

@@ -309,11 +309,6 @@ class Wgmma(Statement):
     b: MatrixDescriptor
     accumulate: Expr
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Only wgmmas of one shape may share an accumulator with no fence between them."""
-        return self.instruction.n, self.instruction.k
-
     @cached_property
     def effects(self) -> Effects:
         shape, memory, held = self.instruction, [], []
@@ -331,7 +326,9 @@ class Wgmma(Statement):
         together = Collective(
             "wgmma", WARPGROUP, same=(self.accumulate, *(use.address.offset for use in memory))
         )
-        return Effects(tuple(memory), uses, collectives=(together,), product="wgmma")
+        return Effects(
+            tuple(memory), uses, collectives=(together,), product="wgmma", shape=(shape.n, shape.k)
+        )
 
 
 @dataclass(frozen=True, eq=False)

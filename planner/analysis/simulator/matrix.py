@@ -237,10 +237,10 @@ def wgmma(statement: s.Wgmma, launch: SimulatedLaunch) -> Step:
         if operand is d:
             for (others, shape), fences in bank.shaped.items():
                 overlap = others.start < words.stop and words.start < others.stop
-                if overlap and shape != statement.shape and fences == strand.fences:
+                if overlap and shape != statement.effects.shape and fences == strand.fences:
                     text = f"wgmmas of two shapes accumulate into {name} with no wgmma fence between them"
                     raise strand.fault("missing_fence", text, None, name)
-            bank.shaped[words, statement.shape] = strand.fences
+            bank.shaped[words, statement.effects.shape] = strand.fences
         in_use = bank.accumulating if operand is d else bank.operand
         in_use.append(words)
         strand.wgmmas.open.append(lambda: in_use.remove(words))

@@ -63,7 +63,7 @@ class Bank:
         self.words.fill(0xFFFFFFFF)
         self.fence_at_write = [strand.fences] * registers.words
         """How many wgmma fences had passed when each word was last written."""
-        self.shaped: dict[tuple[range, tuple[int, int]], int] = {}
+        self.shaped: dict[tuple[range, tuple[int, ...]], int] = {}
         """The same for when a wgmma of each shape last accumulated into some words."""
         self.accumulating: list[range] = []
         self.operand: list[range] = []

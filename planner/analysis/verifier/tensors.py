@@ -251,6 +251,10 @@ class _History:
             message = f"no thread writes {self.tensor.name}{list(element)}"
             writer.refute("coverage", message, values, buffer=self.tensor.name, element=element)
 
+    def _reaches(self, context: Context, access: Access) -> list[Expr]:
+        """That a thread makes the access, and that it touches the element."""
+        return [*_runs(context, access), _touches(access, self.element)]
+
     def _check_read(self, context: Context, read: Access, writes: Sequence[Access]) -> None:
         place = context.accesses.index
         earlier = [write for write in writes if place(write) < place(read)]
@@ -259,7 +263,7 @@ class _History:
         # A later statement can only come first on an earlier trip of a loop that the two share.
         first_trips = [loop.var == loop.start for loop in read.site.loops]
         later = [write for write in writes if write not in earlier]
-        facts = [*_runs(context, read), _touches(read, self.element)]
+        facts = self._reaches(context, read)
         if context.prover.holds([*facts, *self.exists], self.written):
             return
         others = [*self.writes, *((context, write) for write in earlier)]
@@ -280,15 +284,15 @@ class _History:
     def _may_hand_over(self, context: Context, write: Access, reading: Sequence[Expr]) -> bool:
         """Whether a thread other than the reader can write the element, which a barrier may then put first."""
         second = _second_run(context)
-        theirs = map(second, (*_runs(context, write), _touches(write, self.element)))
+        theirs = map(second, self._reaches(context, write))
         distinct = any_of(*(var != second(var) for var in (*context.launch.blocks, *context.launch.threads)))
         return context.prover.example([*reading, *theirs, distinct, *self.exists]) is not None
 
     def _check_source_is_kept(self, context: Context, copy: Access, write: Access) -> None:
         """A cp.async reads until it is waited for, so even its own thread's write can race with it."""
         second = _second_run(context)
-        theirs = map(second, (*_runs(context, write), _touches(write, self.element)))
-        both = [*_runs(context, copy), _touches(copy, self.element), *theirs, *self.exists]
+        theirs = map(second, self._reaches(context, write))
+        both = [*self._reaches(context, copy), *theirs, *self.exists]
         if not _is_awaited(context, copy, write) and context.prover.example(both) is not None:
             note = f"a thread may overwrite {self.tensor.name} while a cp.async still reads it"
             context.ledger.leave_open(note, "races")
@@ -305,7 +309,7 @@ class _History:
             distinct = any_of(*(var != second(var) for var in identity))
             if other is not write and (write.tensor_map or other.tensor_map):
                 distinct = TRUE
-            mine, theirs = ([*_runs(context, a), _touches(a, self.element)] for a in (write, other))
+            mine, theirs = (self._reaches(context, a) for a in (write, other))
             both = [*mine, *map(second, theirs), *self.exists, distinct]
             least = [
                 *launch.program.sizes,

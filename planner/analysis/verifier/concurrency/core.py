@@ -13,7 +13,6 @@ from tileproof.planner.analysis.verifier.concurrency.paths import Paths
 from tileproof.planner.analysis.verifier.concurrency.script import Script
 from tileproof.planner.analysis.verifier.concurrency.state import ALL, SELF, WARP_MATES, Groups, State
 from tileproof.planner.analysis.verifier.work import spend
-from tileproof.planner.ir.statements import Wgmma
 
 COPIES, STORES, WGMMAS, ACCUMULATORS, OPERANDS = range(5)
 """An agent's queues of groups. The last two hold masks of registers, in step with the wgmmas' reads."""
@@ -210,11 +209,11 @@ class Core:
         state.unfenced[agent] = 0
 
     def wgmma(self, state: State, agent: int, op: Op) -> None:
-        (result, operand), words, wgmma = self._masks(state, agent, op), self.script.words, op.site.statement
-        assert isinstance(wgmma, Wgmma)
-        if reshaped := result & words.of_other_shapes(state.unfenced[agent], wgmma):
+        result, operand = self._masks(state, agent, op)
+        words, shape = self.script.words, op.site.effects.shape
+        if reshaped := result & words.of_other_shapes(state.unfenced[agent], shape):
             self.fault("reshaped_register", state, agent, op, reshaped)
-        state.unfenced[agent] |= words.by_shape(result, wgmma)
+        state.unfenced[agent] |= words.by_shape(result, shape)
         if unfenced := (result | operand) & state.unfenced[agent]:
             self.fault("unfenced_register", state, agent, op, unfenced)
         busy = operand & self._in_flight(state, agent, ACCUMULATORS) | result & self._in_flight(

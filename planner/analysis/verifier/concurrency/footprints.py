@@ -129,6 +129,10 @@ def parameterised(exprs: Sequence[Expr], local: frozenset[str]) -> tuple[tuple[E
     return parameters, tuple(map(Rewriter(stand_ins.get), exprs))
 
 
+def named_parameters(values: Sequence[int]) -> dict[str, int]:
+    return {f"parameter.{number}": int(value) for number, value in enumerate(values)}
+
+
 class Pattern:
     """An access over all threads and over the trips of some loops, as a function of a few `parameters`."""
 
@@ -164,7 +168,7 @@ class Pattern:
 
     def _footprint(self, parameters: Sequence[int]) -> Footprint:
         access, values = self.access, grid(self.axes)
-        given = {f"parameter.{number}": int(value) for number, value in enumerate(parameters)}
+        given = named_parameters(parameters)
         position, runs, *room = tabulate(
             self._exprs, values | self.launch.thread_values(values[THREAD]) | given
         )

@@ -26,7 +26,7 @@ from tileproof.planner.analysis.verifier.concurrency.footprints import (
     has_own_data,
     most_cases,
 )
-from tileproof.planner.analysis.verifier.concurrency.registers import Touch, Use, Words
+from tileproof.planner.analysis.verifier.concurrency.registers import Touch, Words
 from tileproof.planner.analysis.verifier.context import Context
 from tileproof.planner.analysis.verifier.lookups import has_lookups, is_exact, with_contents
 from tileproof.planner.analysis.verifier.sites import THREAD_NAMES, Loop, Site, every_site
@@ -309,7 +309,7 @@ class Script:
                 guards = [place.rewrite(clamped(guard, local)) for guard in given]
             else:
                 guards = [g for g in map(place.rewrite, conjuncts(*place.guards)) if names(g) <= names(start)]
-            uses.append(Use(use.registers, start, use.width, use.count, all_of(*guards)))
+            uses.append(replace(use, start=start, condition=all_of(*guards)))
         return self.words.touch(uses, place.folded)
 
     def forget_footprints(self) -> None:
